@@ -1,0 +1,40 @@
+"""Corrective RAG for LlamaIndex: grade what was retrieved, trim it, search a fallback, or refuse."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from llama_index_crag.correction.carrier import correction_of as correction_of
+    from llama_index_crag.correction.policy import Policy as Policy
+    from llama_index_crag.correction.record import Correction as Correction
+    from llama_index_crag.engine import CorrectiveQueryEngine as CorrectiveQueryEngine
+    from llama_index_crag.postprocessor import CorrectivePostprocessor as CorrectivePostprocessor
+    from llama_index_crag.strips import Refiner as Refiner
+    from llama_index_crag.verdict import Thresholds as Thresholds
+    from llama_index_crag.verdict import Verdict as Verdict
+
+# Names load at first use, because importing LlamaIndex takes over a second and `crag --help` must not wait for it.
+_HOMES = {
+    "Correction": "correction.record",
+    "CorrectivePostprocessor": "postprocessor",
+    "CorrectiveQueryEngine": "engine",
+    "Policy": "correction.policy",
+    "Refiner": "strips",
+    "Thresholds": "verdict",
+    "Verdict": "verdict",
+    "correction_of": "correction.carrier",
+}
+_PACKAGES = ("graders", "sources")
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*_HOMES, *_PACKAGES]

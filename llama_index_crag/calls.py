@@ -1,0 +1,56 @@
+"""Sync and async, written once.
+
+An algorithm is an `async def` that reaches outside only through a `Calls`. With `AWAITING` it runs on the caller's
+event loop. With `BLOCKING` it never suspends, so `finish` runs it on the caller's thread without any loop.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, Protocol, TypeVar
+
+T = TypeVar("T")
+
+
+class Calls(Protocol):
+    async def either(
+        self, sync: Callable[..., T], async_: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any
+    ) -> T:
+        """Call whichever of two twin methods suits the caller."""
+
+    async def compute(self, work: Callable[..., T], /, *args: Any) -> T:
+        """Run blocking work without blocking an event loop."""
+
+
+class _Blocking:
+    async def either(
+        self, sync: Callable[..., T], async_: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any
+    ) -> T:
+        return sync(*args, **kwargs)
+
+    async def compute(self, work: Callable[..., T], /, *args: Any) -> T:
+        return work(*args)
+
+
+class _Awaiting:
+    async def either(
+        self, sync: Callable[..., T], async_: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any
+    ) -> T:
+        return await async_(*args, **kwargs)
+
+    async def compute(self, work: Callable[..., T], /, *args: Any) -> T:
+        return await asyncio.to_thread(work, *args)
+
+
+BLOCKING: Calls = _Blocking()
+AWAITING: Calls = _Awaiting()
+
+
+def finish(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine that was given `BLOCKING` to its end, on this thread."""
+    try:
+        coroutine.send(None)
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+    coroutine.close()
+    raise RuntimeError("A blocking call suspended: it awaited something other than its Calls.")

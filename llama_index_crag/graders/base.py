@@ -1,0 +1,59 @@
+"""What every grader is."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from llama_index.core.schema import NodeWithScore
+
+from llama_index_crag.nodes import Span
+from llama_index_crag.strips import Passage, score_by_overlap
+from llama_index_crag.verdict import Thresholds
+
+
+@dataclass(frozen=True)
+class Grade:
+    """How well one node answers the question: a score from 0 to 1, or None for "could not grade"."""
+
+    score: float | None
+    reason: str = ""
+    picks: tuple[Span, ...] | None = field(default=None, kw_only=True)
+    """The text to keep, where the grader chose it while grading. None leaves the choice to `score_strips`."""
+    answer: Span | None = field(default=None, kw_only=True)
+    """Where the grader saw the answer. The strips that it touches are kept."""
+    thresholds: Thresholds | None = field(default=None, kw_only=True)
+    """The score's scale where that is not the returning grader's own, as when a cascade's second grader gave it."""
+    warning: str = field(default="", kw_only=True)
+    """Something that went wrong while this grade still stands. It is logged and listed in `Correction.warnings`."""
+    signals: Mapping[str, float] = field(default_factory=dict, kw_only=True, hash=False, repr=False)
+    """The raw numbers behind the score, by name."""
+
+    def __post_init__(self) -> None:
+        if self.score is not None:
+            if not 0 <= self.score <= 1:
+                raise ValueError(f"A grade's score is from 0 to 1, or None for 'could not grade'; got {self.score}.")
+            object.__setattr__(self, "score", float(self.score))
+
+
+class Grader(ABC):
+    """Judges whether nodes answer a question. Subclass it and write `grade`, nothing more."""
+
+    thresholds: Thresholds = Thresholds(correct=0.7, incorrect=0.3)
+    unsure: tuple[float, float] | None = None
+    """Best scores in `[low, high)` on which a cascade asks its second grader. None means the Ambiguous band."""
+
+    @abstractmethod
+    def grade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
+        """Return one grade for each node, in order. Called once for a set of nodes, possibly from several threads."""
+
+    async def agrade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
+        """`grade` for async callers; by default it runs in a thread."""
+        return await asyncio.to_thread(self.grade, question, nodes)
+
+    def score_strips(self, question: str, passages: Sequence[Passage]) -> list[list[float]]:
+        """Score each strip of each passage from 0 to 1. Those at 0.5 or more are kept; a budget cuts the lowest."""
+        return score_by_overlap(question, passages)
+
+    def warmup(self) -> None:  # noqa: B027
+        """Download and load whatever the first `grade` would."""

@@ -1,0 +1,36 @@
+"""Reading any kind of LlamaIndex node."""
+
+from pathlib import PureWindowsPath
+
+from llama_index.core.schema import ImageDocument, ImageNode, MetadataMode, Node, NodeWithScore
+
+Span = tuple[int, int]
+"""`[start, end)` character offsets in a node's original text."""
+
+_TITLE_KEYS = ("title", "document_title", "Title")
+_MAX_TITLE = 200
+
+
+def text_of(node: NodeWithScore) -> str:
+    """The node's own text. `NodeWithScore.text` raises on a `Node` or a `Document`."""
+    return node.node.get_content(metadata_mode=MetadataMode.NONE)
+
+
+def title_of(node: NodeWithScore, *, for_llm: bool = False) -> str:
+    """The node's title on one line, else its file's name, else "". `for_llm` leaves out keys hidden from the LLM."""
+    hidden = node.node.excluded_llm_metadata_keys if for_llm else ()
+    for key in (*_TITLE_KEYS, "file_name"):
+        value = node.node.metadata.get(key)
+        if key not in hidden and isinstance(value, str) and value.strip():
+            if key == "file_name":
+                value = PureWindowsPath(value).stem.replace("_", " ").replace("-", " ")
+            return " ".join(value[:_MAX_TITLE].split())
+    return ""
+
+
+def is_media(node: NodeWithScore) -> bool:
+    """Whether the node holds an image, sound or video, with or without a caption."""
+    inner = node.node
+    if isinstance(inner, ImageNode | ImageDocument):
+        return True
+    return isinstance(inner, Node) and any((inner.image_resource, inner.audio_resource, inner.video_resource))

@@ -1,0 +1,27 @@
+"""A graded node, as the choosing of strips sees it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from llama_index_crag.nodes import Span
+from llama_index_crag.strips.splitting import split
+from llama_index_crag.verdict import Verdict
+
+
+@dataclass(frozen=True)
+class Passage:
+    """A node's text with what its grade said. `score` and `verdict` are None if it was not graded."""
+
+    text: str
+    title: str = ""
+    score: float | None = None
+    verdict: Verdict | None = None
+    picks: tuple[Span, ...] | None = None
+    answer: Span | None = None
+    signals: Mapping[str, float] = field(default_factory=dict, hash=False, repr=False)
+
+    @cached_property
+    def strips(self) -> tuple[Span, ...]:
+        """The smallest pieces that may be kept or left out, in order."""
+        return tuple(split(self.text))
