@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from llama_index_crag.nodes import Span
-from llama_index_crag.strips.splitting import split
+from llama_index_crag.strips.splitting import Strip, lay_out
 from llama_index_crag.verdict import Verdict
 
 
@@ -24,4 +24,9 @@ class Passage:
     @cached_property
     def strips(self) -> tuple[Span, ...]:
         """The smallest pieces that may be kept or left out, in order."""
-        return tuple(split(self.text))
+        return tuple((strip.start, strip.end) for strip in self.layout)
+
+    @cached_property
+    def layout(self) -> tuple[Strip, ...]:
+        """The same strips, each with the part that it plays."""
+        return tuple(lay_out(self.text))

@@ -1,0 +1,172 @@
+"""Telling, by rule, what kind of request a question is.
+
+The rules look at what is left of a request once the words that ask, name the documents or set a format are taken out.
+In doubt a request seeks a fact, since that kind is graded.
+"""
+
+import re
+from dataclasses import dataclass
+from enum import StrEnum
+
+from llama_index_crag import vocabulary as words
+from llama_index_crag.words import STOP_WORDS
+
+
+class RequestKind(StrEnum):
+    """A fact is graded on whether it is answered, a broad request on relevance. The other kinds are not graded."""
+
+    FACT = "fact"
+    BROAD = "broad"
+    OVERVIEW = "overview"
+    SMALL_TALK = "small_talk"
+    FOLLOW_UP = "follow_up"
+
+
+@dataclass(frozen=True)
+class Request:
+    """`subjects` are what a broad request is about, as the user wrote them."""
+
+    kind: RequestKind
+    subjects: tuple[str, ...] = ()
+
+
+_LONGEST = 1000
+_WORD = re.compile(r"[^\s,.!?;:'\"“”()¿¡。，！？、؟।…/*-]+")
+_PREAMBLE = re.compile(
+    r"(?:\W*+(?:hi|hello|hey|there|thanks|thank you|ok|okay|so|now|and|also|please|kindly|just|briefly|quickly"
+    r"|(?:can|could|would|will) (?:you|i (?:get|have))|i(?:'d| would)? (?:like|want|need)(?: you)?(?: to)?|help me)\b)*+\W*+",
+    re.IGNORECASE,
+)
+_DIGEST = (
+    r"(?:summary|overview|outline|rundown|recap|description|synopsis|gist|breakdown|introduction|information|info"
+    r"|details|background|list|takeaways|highlights|(?:key|main) (?:points|facts|ideas|findings))"
+)
+_GIVE = r"(?:(?:give|show|tell|provide|write|make|create|get)(?: me| us)? |what(?:'s| is| are) )?"
+_COMPARISON = re.compile(
+    r"(?:compare(?: and contrast)?|contrast)(?= )|how (?:do|does|is|are) (?=.*\b(?:compare|differ|different)\b)"
+    rf"|(?:explain |describe )?{_GIVE}(?:\w+ ){{0,3}}?(?:differences?|similarities|comparison) (?:between|of)\b"
+    r"|(?=(?!(?:wh\w+|how|is|was|are|were|do|does|did|in)\b)(?:\S+ ){1,4}(?:vs\.?|versus)(?: \S+){1,4}$)",
+    re.IGNORECASE,
+)
+_BROAD = re.compile(
+    r"(?:summari[sz]e|sum up|recap|outline|describe|discuss|explain|review|analy[sz]e|list|enumerate|elaborate on"
+    r"|expand on|(?:walk|take|talk) (?:me|us) through|(?:tell|teach) (?:me|us) (?:\w+ ){0,3}?about"
+    r"|(?:talk|know|learn)(?: more)? about|what (?:do|can) you (?:know|tell me|say) about"
+    r"|what (?:does|do) (?:\w+ ){1,3}?say about|(?:name|find) (?=all|every)"
+    rf"|{_GIVE}(?:(?:a|an|the|some|more|short|brief|quick|full|detailed|complete) ){{0,3}}{_DIGEST} (?:of|on|about|to|for|from|in)"
+    rf"|{_GIVE}(?:the )?(?:all|every|everything|pros and cons)(?= ))\b",
+    re.IGNORECASE,
+)
+_ASKS_FACT = re.compile(r"\W*(?:to me )?(?:why|when|where|who|whether|if|which|how (?:much|many|long|old))\b", re.I)
+_SIDES = re.compile(r",|\b(?:and|with|to|against|from|vs|versus|compared?|differ|different)\b\.?", re.IGNORECASE)
+
+
+def read_request(question: str) -> Request:
+    """The kind of a request. The rules know English, and the greetings of some other languages."""
+    if len(question) > _LONGEST:
+        return Request(RequestKind.FACT)
+    text = " ".join(question.replace("’", "'").split())
+    tokens = _tokens(text)
+    if _is_small_talk(tokens):
+        return Request(RequestKind.SMALL_TALK)
+    core = _PREAMBLE.sub("", text, count=1)
+    tokens = _tokens(core)
+    content = _content(core)
+    if _is_overview(tokens, content):
+        return Request(RequestKind.OVERVIEW)
+    if _is_follow_up(tokens, content, joined=text.lower().startswith(("and ", "but ", "so "))):
+        return Request(RequestKind.FOLLOW_UP)
+    subjects = _subjects(core)
+    return Request(RequestKind.BROAD, subjects) if subjects else Request(RequestKind.FACT)
+
+
+def _tokens(text: str) -> list[str]:
+    return _WORD.findall(text.casefold())
+
+
+def _content(text: str) -> list[str]:
+    """The words that name something. Capitals inside a sentence make a name of any word: "The Who", "the US"."""
+    found = _WORD.findall(words.FORMAT.sub(" ", text))
+    cased = not (text.isupper() or text.istitle())
+    return [
+        word.casefold()
+        for i, word in enumerate(found)
+        if not _is_empty(word.casefold())
+        or (
+            cased
+            and i
+            and len(word) > 1
+            and word[0].isupper()
+            and word.casefold() in STOP_WORDS
+            and f"the {word}" in text
+        )
+    ]
+
+
+def _is_empty(word: str) -> bool:
+    return word in STOP_WORDS or word in words.EMPTY
+
+
+def _is_small_talk(tokens: list[str]) -> bool:
+    text = " ".join(tokens)
+    rest, found = words.SOCIAL.subn(" ", text)
+    if not any(character.isalnum() for character in text):
+        return True
+    return bool(found) and words.COURTESY.issuperset(rest.split())
+
+
+def _is_overview(tokens: list[str], content: list[str]) -> bool:
+    present = set(tokens)
+    names_documents = not present.isdisjoint(words.DOCUMENTS)
+    if content:
+        # "The main risks in this report": aspects that any document has, of a document that is pointed at.
+        wants_all = _BROAD.match(" ".join(tokens)) or present & words.WHOLE
+        pointed = words.THE_DOCUMENT.search(" ".join(tokens))
+        return bool(pointed and (wants_all or "are" in present) and words.ASPECTS.issuperset(content))
+    if present & {"who", "when", "where", "many", "much"} and not present & words.DIGESTS:
+        return False
+    if present & words.DIGESTS or (present & words.WHOLE and present & words.PARTS):
+        return True
+    if present & words.POINTERS and not names_documents:
+        return False
+    if names_documents:
+        return not present.isdisjoint({"this", "these", "my", "about", "say", "says", "in"} | words.VERBS)
+    return (tokens[-1:] == ["about"] and len(tokens) > 2) or bool(
+        present & {"this", "these"} and present & {"what", "about"}
+    )
+
+
+def _is_follow_up(tokens: list[str], content: list[str], *, joined: bool) -> bool:
+    present = set(tokens)
+    refers = not present.isdisjoint(words.PRONOUNS)
+    if not content:
+        return refers or present.isdisjoint(words.DOCUMENTS | words.PARTS | words.WHOLE)
+    # "Does it contain sesame?" names a thing that a passage can be checked for; "how much did it grow?" does not.
+    asks_openly = tokens[0] in ("how", "why", "when", "where", "what", "who")
+    return (
+        refers
+        and len(content) == 1
+        and (content[0] in words.PREDICATES or (joined and asks_openly and _verb_last(tokens)))
+    )
+
+
+def _verb_last(tokens: list[str]) -> bool:
+    return len(tokens) > 2 and tokens[-2] in ("it", "they", "he", "she", "that")
+
+
+def _subjects(core: str) -> tuple[str, ...]:
+    if match := _COMPARISON.match(core):
+        parts = _SIDES.split(core[match.end() :])
+    elif (match := _BROAD.match(core)) and not _ASKS_FACT.match(core, match.end()):
+        parts = [core[match.end() :]]
+    else:
+        return ()
+    return tuple(dict.fromkeys(subject for part in parts if (subject := _subject(part))))
+
+
+def _subject(phrase: str) -> str:
+    phrase = words.IN_THE_DOCUMENT.sub("", words.FORMAT.sub("", phrase))
+    found = list(_WORD.finditer(phrase))
+    # A lone capital is a name ("plan A"), not an article.
+    named = [w for w in found if w[0].casefold() not in words.EDGES or (len(w[0]) == 1 and w[0].isupper())]
+    return " ".join(phrase[named[0].start() : named[-1].end()].split()) if named else ""
