@@ -1,0 +1,63 @@
+"""A LlamaIndex embedder that needs neither PyTorch nor a key."""
+
+import asyncio
+import os
+from typing import Any
+
+import numpy as np
+from llama_index.core.base.embeddings.base import BaseEmbedding, Embedding
+
+from llama_index_crag.encoder.model import load
+from llama_index_crag.encoder.spec import EMBEDDER, ModelSpec
+from llama_index_crag.encoder.tokens import windows
+
+_WINDOW, _OVERLAP = 254, 32  # Sentence embedders are trained on short texts, and are run on at most 256 tokens.
+
+
+class LocalEmbedding(BaseEmbedding):
+    """Unit vectors from a mean-pooled sentence embedder, given as a Hugging Face name or a folder.
+
+    A long text is read in overlapping windows, whose vectors are averaged. The model is loaded at first use.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] = EMBEDDER, **options: Any) -> None:
+        if unknown := options.keys() - {*type(self).model_fields, "class_name"}:
+            raise TypeError(f"LocalEmbedding has no option {', '.join(sorted(unknown))}.")
+        source = ModelSpec.of(options.pop("model_name", model), "embedding").source
+        super().__init__(**{"embed_batch_size": 32, **options, "model_name": source})
+
+    @classmethod
+    def class_name(cls) -> str:
+        return "LocalEmbedding"
+
+    def warmup(self) -> None:
+        """Download, convert and load the model now. Raises ModelError."""
+        load(ModelSpec(self.model_name, "embedding"), retry=True)
+
+    def _get_text_embeddings(self, texts: list[str]) -> list[Embedding]:
+        (model,) = load(ModelSpec(self.model_name, "embedding"))
+        owners, inputs = [], []
+        for owner, text in enumerate(texts):
+            ids = model.tokenizer.encode(text).ids
+            for window in windows(len(ids), min(_WINDOW, model.room), _OVERLAP):
+                owners.append(owner)
+                inputs.append(model.tokenizer.single(ids[window]))
+        sums: dict[int, Any] = {}
+        for owner, output in zip(owners, model.run(inputs), strict=True):
+            sums[owner] = sums.get(owner, 0) + output[0]
+        return [(total / max(float(np.linalg.norm(total)), 1e-12)).tolist() for total in sums.values()]
+
+    def _get_text_embedding(self, text: str) -> Embedding:
+        return self._get_text_embeddings([text])[0]
+
+    def _get_query_embedding(self, query: str) -> Embedding:
+        return self._get_text_embedding(query)
+
+    async def _aget_text_embeddings(self, texts: list[str]) -> list[Embedding]:
+        return await asyncio.to_thread(self._get_text_embeddings, texts)
+
+    async def _aget_text_embedding(self, text: str) -> Embedding:
+        return await asyncio.to_thread(self._get_text_embedding, text)
+
+    async def _aget_query_embedding(self, query: str) -> Embedding:
+        return await asyncio.to_thread(self._get_query_embedding, query)

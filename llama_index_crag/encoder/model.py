@@ -1,0 +1,97 @@
+"""Loaded models: one of each in a process, shared by everything that names it."""
+
+import os
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from llama_index_crag.encoder.cache import converted
+from llama_index_crag.encoder.checkpoint import Floats, read_json
+from llama_index_crag.encoder.pool import run_all
+from llama_index_crag.encoder.spec import ModelSpec
+from llama_index_crag.encoder.tokens import Input, Tokenizer
+from llama_index_crag.errors import ModelError
+
+_FIRST_WAIT, _LONGEST_WAIT = 30.0, 900.0
+
+
+class Model:
+    """A converted model and its tokenizer. Safe to use from several threads, and in a forked child."""
+
+    def __init__(self, folder: Path) -> None:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = options.inter_op_num_threads = 1
+        options.enable_mem_pattern = False  # It would keep a plan for each length of input.
+        options.log_severity_level = 3
+        self._session = onnxruntime.InferenceSession(str(folder / "model.onnx"), options, ["CPUExecutionProvider"])
+        self.tokenizer = Tokenizer(folder / "tokenizer.json")
+        self.room: int = read_json(folder / "settings.json")["max_tokens"] - self.tokenizer.overhead
+        """How many tokens of text fit in one input."""
+
+    def run(self, inputs: Sequence[Input]) -> list[Floats]:
+        """A `[rows, values]` array for each input: a row for each token from a reader, else a single row."""
+        longest_first = sorted(range(len(inputs)), key=lambda i: -len(inputs[i].ids))
+        outputs = dict(zip(longest_first, run_all(self._run, [inputs[i] for i in longest_first]), strict=True))
+        return [outputs[i] for i in range(len(inputs))]
+
+    def _run(self, sequence: Input) -> Floats:
+        feed = {"ids": np.array([sequence.ids], np.int64), "types": np.array([sequence.types], np.int64)}
+        return np.array(self._session.run(None, feed)[0][0], np.float32)
+
+
+@dataclass(frozen=True)
+class _Failure:
+    message: str
+    wait: float
+    at: float
+
+
+_models: dict[ModelSpec, Model] = {}
+_failures: dict[ModelSpec, _Failure] = {}
+_locks: dict[tuple[int, ModelSpec], threading.Lock] = {}
+
+
+def load(*specs: ModelSpec, retry: bool = False) -> list[Model]:
+    """The named models, loaded side by side at first use.
+
+    Raises ModelError. A failure is repeated without a new attempt for 30 seconds, doubling up to 15 minutes, unless
+    `retry` is set.
+    """
+    if all(spec in _models for spec in specs):
+        return [_models[spec] for spec in specs]
+    with ThreadPoolExecutor(len(specs), thread_name_prefix="crag-load") as loaders:
+        return list(loaders.map(lambda spec: _load(spec, retry), specs))
+
+
+def _load(spec: ModelSpec, retry: bool) -> Model:
+    # By process, since a fork can copy a lock that is held.
+    with _locks.setdefault((os.getpid(), spec), threading.Lock()):
+        if spec in _models:
+            return _models[spec]
+        failure = _failures.get(spec)
+        if failure and not retry and time.monotonic() < failure.at + failure.wait:
+            raise ModelError(failure.message)
+        try:
+            _models[spec] = Model(converted(spec))
+        except Exception as error:  # ONNX Runtime and tokenizers raise bare Exceptions.
+            message = _explain(spec, error)
+            wait = min(2 * failure.wait, _LONGEST_WAIT) if failure else _FIRST_WAIT
+            _failures[spec] = _Failure(message, wait, time.monotonic())
+            raise ModelError(message) from error
+        return _models[spec]
+
+
+def _explain(spec: ModelSpec, error: Exception) -> str:
+    if isinstance(error, ModelError):
+        return str(error)
+    if isinstance(error, OSError):
+        return f"Could not load {spec.source}: {error}. Check the disk, or set CRAG_CACHE_DIR to another folder."
+    cause = f"its configuration lacks {error}" if isinstance(error, KeyError) else error
+    return f"Could not load {spec.source}: {cause}. Name a BERT, RoBERTa, XLM-RoBERTa or ELECTRA checkpoint that fits."
