@@ -1,0 +1,25 @@
+"""Search the suppliers' sheets when the product sheets fall short, and refuse when both do. Needs OPENAI_API_KEY."""
+
+from pathlib import Path
+
+from llama_index.llms.openai import OpenAI
+
+from llama_index_crag import CorrectiveQueryEngine, correction_of
+from llama_index_crag.corpus.index import open_folders
+from llama_index_crag.encoder.embedding import LocalEmbedding
+from llama_index_crag.sources import RetrieverSource
+
+HERE = Path(__file__).parent
+
+with open_folders([HERE / "meals", HERE / "suppliers"], LocalEmbedding()) as [meals, suppliers]:
+    engine = CorrectiveQueryEngine.from_index(
+        meals.index,
+        fallback=RetrieverSource(suppliers.index.as_retriever(), name="suppliers"),  # or "tavily", for the web
+        llm=OpenAI(model="gpt-4o-mini"),
+        similarity_top_k=3,
+    )
+    for question in ("How many calories are in a slice of lemon tart?", "Which chillies are in the beef burrito?"):
+        response = engine.query(question)
+        correction = correction_of(response)
+        print(f"{question}\n{response}")
+        print(f"Product sheets: {correction.verdict}. After the fallback: {correction.final_verdict}.\n")

@@ -1,0 +1,25 @@
+"""Correct, Ambiguous and Incorrect on a meal maker's product sheets. Needs no API key."""
+
+from pathlib import Path
+
+from llama_index_crag import CorrectivePostprocessor
+from llama_index_crag.corpus.index import open_folders
+from llama_index_crag.encoder.embedding import LocalEmbedding
+
+QUESTIONS = {
+    "The sheets cover this": "How long can the lentil dahl be frozen for?",
+    "They have only a near miss": "Where is the haddock in the fish pie caught?",
+    "This product is absent": "How many calories are in a slice of lemon tart?",
+}
+
+corrector = CorrectivePostprocessor()
+with open_folders([Path(__file__).parent / "meals"], LocalEmbedding()) as [meals]:
+    retriever = meals.index.as_retriever(similarity_top_k=3)
+    for situation, question in QUESTIONS.items():
+        correction = corrector.correct(question, retriever.retrieve(question))
+        print(f"== {correction.verdict.title()}. {situation}: {question}\n")
+        print(correction.explain(), end="\n\n")
+        for node in correction.nodes:
+            print(f"Evidence from {node.metadata['file_name']}: {' '.join(node.get_content().split())}\n")
+        if correction.refused:
+            print("No evidence is left, so an engine would refuse without calling its LLM.")

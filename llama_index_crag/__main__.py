@@ -1,0 +1,4 @@
+from llama_index_crag.cli import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,105 @@
+"""An answer with its verdict and sources, as text or JSON."""
+
+from dataclasses import dataclass
+from textwrap import indent
+from typing import Any, Self
+
+from llama_index.core.schema import NodeWithScore
+
+from llama_index_crag.cli.terminal import one_line
+from llama_index_crag.correction.record import Correction
+from llama_index_crag.engine import DEFAULT_REFUSAL
+from llama_index_crag.nodes import text_of, title_of
+from llama_index_crag.verdict import Verdict
+
+
+@dataclass(frozen=True)
+class Answer:
+    """`model` wrote `text`. Where it is None, the text is the evidence itself, or the refusal."""
+
+    text: str
+    correction: Correction
+    model: str | None = None
+
+    @classmethod
+    def quoting(cls, correction: Correction) -> Self:
+        return cls("\n\n".join(map(text_of, correction.nodes)) or DEFAULT_REFUSAL, correction)
+
+    @property
+    def quoted(self) -> bool:
+        return self.model is None and not self.correction.refused
+
+    @property
+    def sources(self) -> list[dict[str, Any]]:
+        """What the answer rests on. A refusal rests on nothing."""
+        return [] if self.correction.refused else [_source(node) for node in self.correction.nodes]
+
+    @property
+    def caveat(self) -> str:
+        """Why the answer should not be taken as settled, or ""."""
+        correction = self.correction
+        if correction.refused:
+            return ""
+        if correction.request.passed_through:
+            return "This request seeks no single fact, so the nearest passages were used without grading."
+        if correction.ungraded:
+            return "The passages could not be graded, and may not answer the question."
+        if correction.final_verdict is Verdict.AMBIGUOUS:
+            return "The evidence is only Ambiguous: it is near the subject, but may not answer the question."
+        return ""
+
+    def to_dict(self) -> dict[str, Any]:
+        correction = self.correction
+        return {
+            "answer": self.text,
+            "verdict": correction.verdict.value,
+            "final_verdict": correction.final_verdict.value,
+            "refused": correction.refused,
+            "confidence": correction.confidence,
+            "quoted": self.quoted,
+            "model": self.model,
+            "caveat": self.caveat,
+            "sources": self.sources,
+            "correction": correction.to_dict(),
+        }
+
+    def render(self) -> str:
+        sources = list(enumerate(self.sources, 1))
+        blocks = [self.caveat]
+        if self.quoted:
+            blocks.append("No LLM is in use, so the best strips are quoted. Set OPENAI_API_KEY for a written answer.")
+            blocks += [indent(f"{source['text']} [{n}]", "> ", lambda _: True) for n, source in sources]
+        else:
+            blocks.append(self.text)
+        lines = [self._verdict_line()]
+        lines += [one_line(f"Search of {hop.source} failed: {hop.error}") for hop in self.correction.hops if hop.error]
+        if sources:
+            lines += ["Sources:", *(f"  [{n}] {_citation(source)}" for n, source in sources)]
+        return "\n\n".join(filter(None, [*blocks, "\n".join(lines)]))
+
+    def _verdict_line(self) -> str:
+        correction = self.correction
+        if correction.request.passed_through and not correction.refused:
+            return "Verdict: not graded"
+        line = f"Verdict: {correction.verdict.title()} (confidence {correction.confidence:.2f})"
+        if searched := dict.fromkeys(hop.source for hop in correction.hops):
+            line += f"; {correction.final_verdict.title()} after searching {', '.join(searched)}"
+        return line
+
+
+def _source(node: NodeWithScore) -> dict[str, Any]:
+    metadata = node.node.metadata
+    return {
+        "origin": metadata["crag"]["origin"],
+        "title": title_of(node),
+        "file": metadata.get("file_name"),
+        "page": metadata.get("page"),
+        "url": metadata.get("url"),
+        "text": text_of(node),
+    }
+
+
+def _citation(source: dict[str, Any]) -> str:
+    place = source["url"] or ("" if source["origin"] == "local" else source["origin"]) + (source["file"] or "")
+    page = f", page {source['page']}" if source["page"] else ""
+    return one_line(f"{source['title']} ({place}{page})")

@@ -1,0 +1,50 @@
+"""Answer a question from a folder of documents, or refuse."""
+
+from argparse import ArgumentParser, Namespace
+from dataclasses import asdict
+
+from llama_index_crag.cli import folder, llm, terminal, values
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    folder.add_arguments(parser)
+    parser.add_argument("question", metavar="QUESTION", type=values.question, help="in quotes")
+    parser.add_argument("--explain", action="store_true", help="add the trace of grades, searches and strips")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    llm.add_arguments(parser)
+
+
+def run(args: Namespace) -> None:
+    folder.check(args)
+    model = llm.from_arguments(args)
+
+    from llama_index_crag.cli.answer import Answer
+    from llama_index_crag.correction.carrier import correction_of
+    from llama_index_crag.engine import CorrectiveQueryEngine
+    from llama_index_crag.graders import CascadeGrader, LLMGrader, LocalGrader
+    from llama_index_crag.postprocessor import CorrectivePostprocessor
+
+    with folder.open_library(args) as library:
+        # Loaded here so that a missing model is an error, and not an answer from ungraded passages.
+        local = LocalGrader()
+        local.warmup()
+        grader = CascadeGrader(local, LLMGrader(model)) if model else local
+        corrector = CorrectivePostprocessor(grader=grader, fallback=library.fallbacks or None, llm=model)
+        if model is None:
+            answer = Answer.quoting(corrector.correct(args.question, library.retriever.retrieve(args.question)))
+        else:
+            engine = CorrectiveQueryEngine.from_index(
+                library.main.index, corrector=corrector, llm=model, similarity_top_k=args.top_k
+            )
+            with llm.explained_failures():
+                response = engine.query(args.question)
+            answer = Answer(str(response), correction_of(response), model.metadata.model_name)
+
+    if args.json:
+        skipped = [asdict(skipped) for skipped in library.main.update.skipped]
+        trace = {"explain": answer.correction.explain()} if args.explain else {}
+        terminal.show_json({"question": args.question, **answer.to_dict(), "skipped": skipped, **trace})
+    else:
+        terminal.show(answer.render())
+        if args.explain:
+            terminal.show("\n" + answer.correction.explain())

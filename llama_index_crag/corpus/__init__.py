@@ -1,0 +1,1 @@
+"""A folder of documents: reading it, and keeping its Qdrant index current. Needs the `cli` extra."""

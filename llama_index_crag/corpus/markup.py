@@ -1,0 +1,151 @@
+"""HTML files, read as Markdown-like text so that tables and lists keep their rows."""
+
+import re
+from html.parser import HTMLParser
+
+from llama_index_crag.corpus.content import Content
+from llama_index_crag.corpus.decoding import decode, tidy
+
+_CHARSET = re.compile(rb"""(?:charset|encoding)\s{0,9}=\s{0,9}["']?([\w-]{1,40})""", re.IGNORECASE)
+_SPACE = re.compile(r"\s+")
+_UNSEEN = frozenset({"script", "style", "template", "noscript", "svg", "nav", "title"})
+_HEADINGS = frozenset(f"h{level}" for level in range(1, 7))
+_BLOCKS = _HEADINGS | {
+    *("p", "div", "section", "article", "header", "footer", "main", "aside", "blockquote", "address", "hr"),
+    *("dl", "dt", "dd", "figure", "figcaption", "caption", "details", "summary", "form", "fieldset", "center"),
+}
+_MAX_SPAN = 50
+_MAX_INDENT = 8
+
+
+def read_html(data: bytes) -> Content:
+    """The title is the page's `<title>`, else its first top heading."""
+    declared = _CHARSET.search(data[:4096])
+    page = _Page()
+    # The parser is not closed: that would only flush an unfinished tag, in quadratic time on some Python releases.
+    page.feed(decode(data, declared[1].decode() if declared else None) + "\n<p>")
+    lines = [line.rstrip() for line in tidy("".join(page.parts)).split("\n")]
+    heading = next((line[2:] for line in lines if line.startswith("# ")), "")
+    return Content("".join(page.title).strip() or heading, ("\n".join(lines).strip(),))
+
+
+class _Page(HTMLParser):
+    """Works on the stream of tags, so unclosed tags and deep nesting do no harm."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.parts: list[str] = []
+        self.title: list[str] = []
+        self._unseen: list[str] = []
+        self._lists: list[int | None] = []  # the next number of each open list; None for bullets
+        self._gap = ""  # white space and a line's marker, written only if text follows
+        self._marker = ""
+        self._pre = False
+        self._rows = 0
+        self._cells = 0  # in the open row
+        self._spare = 0  # further columns that the open cell spans
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        if tag in _UNSEEN:
+            self._unseen.append(tag)
+        elif self._unseen:
+            return
+        elif tag in ("td", "th"):
+            self._start_cell(_number(dict(attrs).get("colspan")))
+        elif tag in ("ul", "ol"):
+            self._separate("\n" if self._lists else "\n\n")
+            self._lists.append(_number(dict(attrs).get("start")) if tag == "ol" else None)
+        elif tag == "li":
+            self._start_item()
+        elif tag == "br":
+            self._separate("\n")
+        else:
+            self._boundary(tag)
+            if tag in _HEADINGS and not self._cells:
+                self._marker = "#" * int(tag[1]) + " "
+            elif tag == "pre" and not self._cells:
+                self._write("```\n")
+                self._pre = True
+
+    def handle_endtag(self, tag: str) -> None:
+        if self._unseen:
+            if tag == self._unseen[-1]:
+                self._unseen.pop()
+        elif tag in ("ul", "ol"):
+            del self._lists[-1:]
+            self._marker = ""
+            self._separate("\n" if self._lists else "\n\n")
+        else:
+            if tag == "pre" and self._pre:
+                self._write("```" if self.parts[-1].endswith("\n") else "\n```")
+                self._pre = False
+            elif tag in _HEADINGS:
+                self._marker = ""
+            self._boundary(tag)
+
+    def handle_data(self, data: str) -> None:
+        if self._unseen == ["title"]:
+            self.title.append(data)
+        elif self._unseen:
+            return
+        elif self._pre:
+            self._write(data)
+        else:
+            text = _SPACE.sub(" ", data)
+            if text.startswith(" "):
+                self._separate(" ")
+            if text.strip():
+                self._write(text.strip().replace("|", "\\|") if self._cells else text.strip())
+                self._gap = " " if text.endswith(" ") else ""
+
+    def parse_marked_section(self, i: int, report: bool = True) -> int:
+        # Word writes `<![if ...]>`, and the base class raises on any such section that it does not know.
+        return self.parse_bogus_comment(i, report)
+
+    def _boundary(self, tag: str) -> None:
+        if tag == "tr":
+            self._end_row()
+        elif tag == "table":
+            self._end_row()
+            self._rows = 0
+            self._separate("\n\n")
+        elif tag in _BLOCKS or tag == "pre":
+            self._separate(" " if self._lists and not self._marker and tag == "p" else "\n" if self._lists else "\n\n")
+
+    def _start_item(self) -> None:
+        number = self._lists[-1] if self._lists else None
+        if number is not None:
+            self._lists[-1] = number + 1
+        self._separate("\n")
+        indent = "" if self._cells else "  " * min(len(self._lists) - 1, _MAX_INDENT)
+        self._marker = indent + ("- " if number is None else f"{number}. ")
+
+    def _start_cell(self, span: int) -> None:
+        if self._cells:
+            self._gap = " "
+        else:
+            self._separate("\n")
+        self._write("| " * self._spare + "|")
+        self._gap = " "
+        self._spare = max(1, min(span, _MAX_SPAN)) - 1
+        self._cells += 1 + self._spare
+
+    def _end_row(self) -> None:
+        if self._cells:
+            self.parts.append(" |" * (self._spare + 1))
+            if not self._rows:
+                self.parts.append("\n" + "| --- " * self._cells + "|")
+            self._rows += 1
+            self._cells = self._spare = 0
+            self._gap = "\n"
+
+    def _separate(self, gap: str) -> None:
+        self._gap = " " if self._cells else max(self._gap, gap, key=("", " ", "\n", "\n\n").index)
+
+    def _write(self, text: str) -> None:
+        self.parts.append(self._gap + self._marker + text)
+        self._gap = self._marker = ""
+
+
+def _number(value: str | None) -> int:
+    return int(value) if value and value.isdecimal() and len(value) < 9 else 1
