@@ -14,7 +14,20 @@ class GradingError(CragError):
 
 
 class SearchError(CragError):
-    """A search failed. The corrective loop records it and goes on."""
+    """A search failed. The corrective loop records it and goes on.
+
+    `transient` says that the same search may succeed later; `retry_after` is the wait that the server asked for, in
+    seconds.
+    """
+
+    def __init__(self, message: str = "", *, transient: bool = False, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.transient = transient
+        self.retry_after = retry_after
+
+
+class LLMError(CragError):
+    """A call to an LLM failed."""
 
 
 class NoCorrectionError(CragError, LookupError):

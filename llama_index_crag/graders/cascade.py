@@ -1,0 +1,115 @@
+"""A cheap grader first, and a better one where it is unsure."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from llama_index.core.schema import NodeWithScore
+
+from llama_index_crag.calls import AWAITING, BLOCKING, Calls, finish
+from llama_index_crag.graders.base import Grade, Grader
+from llama_index_crag.keys import describe
+from llama_index_crag.strips import Passage
+from llama_index_crag.verdict import Thresholds, Verdict
+
+
+class CascadeGrader(Grader):
+    """Asks `second`, once and about the whole set, when `first` is unsure or could not grade.
+
+    `unsure` is the band `[low, high)` of the first grader's best score; by default that grader's own `unsure`, else
+    its Ambiguous band. Where the second grader fails, the first grade stands with a warning.
+    """
+
+    def __init__(self, first: Grader, second: Grader, *, unsure: tuple[float, float] | None = None) -> None:
+        for name, grader in (("first", first), ("second", second)):
+            if not isinstance(grader, Grader):
+                raise TypeError(f"{name} must be a Grader, such as LLMGrader(llm); got {type(grader).__name__}.")
+        if unsure is not None and not (len(unsure) == 2 and 0 <= unsure[0] <= unsure[1] <= 1):
+            raise ValueError(f"unsure must be (low, high) with 0 <= low <= high <= 1; got {unsure}.")
+        self.first = first
+        self.second = second
+        self.unsure = unsure
+        self._thresholds: Thresholds | None = None
+
+    @property
+    def thresholds(self) -> Thresholds:
+        """The scale of the first grader's grades. The second's carry their own."""
+        return self._thresholds or self.first.thresholds
+
+    @thresholds.setter
+    def thresholds(self, thresholds: Thresholds) -> None:
+        self._thresholds = thresholds
+
+    def grade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
+        return finish(self._grade(BLOCKING, question, nodes))
+
+    async def agrade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
+        return await self._grade(AWAITING, question, nodes)
+
+    def score_strips(self, question: str, passages: Sequence[Passage]) -> list[list[float]]:
+        return self.first.score_strips(question, passages)
+
+    def warmup(self) -> None:
+        self.first.warmup()
+        self.second.warmup()
+
+    def __repr__(self) -> str:
+        return f"CascadeGrader({self.first!r}, {self.second!r}, unsure={self.unsure})"
+
+    async def _grade(self, calls: Calls, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
+        if not nodes:
+            return []
+        firsts = await _attempt(calls, self.first, question, nodes)
+        if not self._is_unsure(firsts):
+            return firsts
+        seconds = await _attempt(calls, self.second, question, nodes)
+        return [self._settle(first, second) for first, second in zip(firsts, seconds, strict=True)]
+
+    def _is_unsure(self, grades: Sequence[Grade]) -> bool:
+        """The best grade decides. An ungraded node might be the best, unless another is surely Correct."""
+        unsure = False
+        for grade in grades:
+            if grade.score is None:
+                unsure = True
+                continue
+            low, high = self._band(grade)
+            if grade.score >= high:
+                return False
+            unsure = unsure or grade.score >= low
+        return unsure
+
+    def _band(self, grade: Grade) -> tuple[float, float]:
+        scale = grade.thresholds or self.thresholds
+        # A grade with its own scale came from a nested cascade's second grader, to which the first's band is foreign.
+        inherited = self.first.unsure if grade.thresholds is None else None
+        return self.unsure or inherited or (scale.incorrect, scale.correct)
+
+    def _settle(self, first: Grade, second: Grade) -> Grade:
+        if second.score is None:
+            why = second.reason or "no reason given"
+            if first.score is None:
+                return Grade(None, f"first grader: {first.reason or 'no reason given'}; second grader: {why}")
+            return replace(first, warning=_join(first.warning, f"The second grader failed, so the first stands: {why}"))
+        scale = second.thresholds or self.second.thresholds
+        failed = f"The first grader could not grade: {first.reason}" if first.score is None else ""
+        overruled = second.picks is not None or scale.verdict(second.score) is Verdict.INCORRECT
+        return replace(
+            second,
+            thresholds=scale,
+            answer=second.answer or (None if overruled else first.answer),
+            signals={**second.signals, **first.signals},  # The first grader scores the strips, and may read its own.
+            warning=_join(first.warning, failed, second.warning),
+        )
+
+
+async def _attempt(calls: Calls, grader: Grader, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
+    try:
+        grades = list(await calls.either(grader.grade, grader.agrade, question, nodes))
+    except Exception as error:
+        return [Grade(None, describe(error))] * len(nodes)
+    if len(grades) != len(nodes) or not all(isinstance(grade, Grade) for grade in grades):
+        return [Grade(None, f"{type(grader).__name__} did not return one Grade for each node")] * len(nodes)
+    return grades
+
+
+def _join(*warnings: str) -> str:
+    return "; ".join(filter(None, warnings))

@@ -1,0 +1,172 @@
+"""The one way in which this package calls a LlamaIndex LLM."""
+
+import asyncio
+import dis
+import inspect
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from llama_index.core.base.llms.base import BaseLLM
+from llama_index.core.callbacks import CallbackManager
+from llama_index.core.llms import ChatMessage, ChatResponse, CustomLLM
+from pydantic import SecretStr
+
+from llama_index_crag import threads
+from llama_index_crag.calls import Calls
+from llama_index_crag.errors import LLMError
+from llama_index_crag.keys import describe, names_a_secret
+
+_UNLISTED_CONTEXT = 8192
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What an LLM wrote. Token counts are None where it reported none."""
+
+    text: str
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+class LLMCaller:
+    """Asks an LLM at temperature 0 where it allows that, and never changes the LLM object.
+
+    A deep copy shares the LLM. A pickle holds no key: the loaded LLM takes its key from the environment.
+    """
+
+    def __init__(self, llm: BaseLLM) -> None:
+        if not isinstance(llm, BaseLLM):
+            raise TypeError(f"llm must be a LlamaIndex LLM, such as OpenAI(model=...); got {type(llm).__name__}.")
+        self.llm = llm
+        self._refuses_temperature = False
+
+    @property
+    def context_window(self) -> int:
+        """Tokens for a prompt and its reply. 8,192 where the LLM does not know its own model."""
+        try:
+            window = self.llm.metadata.context_window
+        except ValueError:
+            return _UNLISTED_CONTEXT
+        return window if window > 0 else _UNLISTED_CONTEXT
+
+    async def ask(self, calls: Calls, prompt: str) -> Reply:
+        """Send the prompt as it stands. Any failure is an `LLMError`, free of keys."""
+        try:
+            cold = not self._refuses_temperature and _takes_temperature(self.llm)
+            try:
+                return await self._send(calls, prompt, cold)
+            except Exception as error:
+                if not cold or "temperature" not in str(error).lower():
+                    raise
+            reply = await self._send(calls, prompt, cold=False)
+            self._refuses_temperature = True
+            return reply
+        except Exception as error:
+            cause = describe(error, *_keys_in(vars(self.llm)))
+        # Raised out here, so that the original error, which may quote the key, is not attached as its context.
+        raise LLMError(cause)
+
+    async def _send(self, calls: Calls, prompt: str, cold: bool) -> Reply:
+        llm, options = self.llm, {}
+        if cold and (_is_openai(llm) or isinstance(llm, CustomLLM)):
+            options = {"temperature": 0.0}
+        elif cold:
+            # Other integrations disagree on per-call options, but read their own field.
+            llm = llm.model_copy(update={"temperature": 0.0})
+        names = _methods(llm)
+        sync, async_ = (getattr(llm, name) for name in names)
+        request = prompt if names[0] == "complete" else [ChatMessage(role="user", content=prompt)]
+
+        async def without_blocking(*args: Any, **kwargs: Any) -> Any:
+            if _has_loop_bound_client(llm):
+                return await asyncio.wrap_future(threads.start(lambda: sync(*args, **kwargs)))
+            if not _awaits(getattr(type(llm), names[1])):
+                return await asyncio.wrap_future(threads.start(lambda: asyncio.run(async_(*args, **kwargs))))
+            try:
+                return await async_(*args, **kwargs)
+            except RuntimeError as error:
+                if "Event loop is closed" not in str(error):
+                    raise
+            return await asyncio.wrap_future(threads.start(lambda: sync(*args, **kwargs)))
+
+        response = await calls.either(sync, without_blocking, request, **options)
+        text = response.message.content if isinstance(response, ChatResponse) else response.text
+        counts = (response.additional_kwargs.get(name) for name in ("prompt_tokens", "completion_tokens"))
+        return Reply(text or "", *(count if isinstance(count, int) else None for count in counts))
+
+    def __repr__(self) -> str:
+        return f"LLMCaller({type(self.llm).__name__})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "LLMCaller":
+        return LLMCaller(self.llm)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # LlamaIndex deletes what it cannot pickle from the object being pickled, so it gets a copy.
+        fields = {**_without_keys(vars(self.llm)), "callback_manager": CallbackManager()}
+        copy = self.llm.model_copy(update=fields)
+        private = _without_keys(copy.__pydantic_private__ or {})
+        copy.__pydantic_private__ = {name: None if "client" in name else value for name, value in private.items()}
+        return LLMCaller, (copy,)
+
+
+def _is_openai(llm: BaseLLM) -> bool:
+    module = sys.modules.get("llama_index.llms.openai")
+    return module is not None and isinstance(llm, module.OpenAI)
+
+
+def _methods(llm: BaseLLM) -> tuple[str, str]:
+    try:
+        return ("chat", "achat") if llm.metadata.is_chat_model else ("complete", "acomplete")
+    except ValueError:
+        if not _is_openai(llm):
+            raise
+        # OpenAI's public methods all look the model up in a fixed list first.
+        return "_chat", "_achat"
+
+
+def _takes_temperature(llm: BaseLLM) -> bool:
+    reasoning = getattr(sys.modules.get("llama_index.llms.openai.utils"), "O1_MODELS", ())
+    return "temperature" in type(llm).model_fields and getattr(llm, "model", "") not in tuple(reasoning)
+
+
+def _has_loop_bound_client(llm: Any) -> bool:
+    """OpenAI's cached async client fails on a second event loop, so its sync one is used, unless the user gave one."""
+    if not _is_openai(llm) or llm._async_http_client is not None:
+        return False
+    return llm._aclient is None or bool(llm._aclient.api_key == llm.api_key)
+
+
+def _awaits(method: Any) -> bool:
+    """Whether an `async def` ever awaits. One that does not, like `CustomLLM`'s, blocks the loop while it runs."""
+    method = inspect.unwrap(method)
+    if not inspect.isfunction(method):
+        return True
+    # LlamaIndex's callback decorators keep the method that they wrap in a closure, as `f`.
+    cells = dict(zip(method.__code__.co_freevars, method.__closure__ or (), strict=True))
+    if "f" in cells:
+        return _awaits(cells["f"].cell_contents)
+    return not inspect.iscoroutinefunction(method) or any(
+        step.opname == "SEND" for step in dis.get_instructions(method)
+    )
+
+
+def _keys_in(fields: Mapping[Any, Any]) -> Iterator[str]:
+    for name, value in fields.items():
+        if isinstance(value, SecretStr):
+            yield value.get_secret_value()
+        elif isinstance(value, dict):
+            yield from _keys_in(value)
+        elif isinstance(value, str) and names_a_secret(name):
+            yield value.removeprefix("Bearer ")
+
+
+def _without_keys(fields: Mapping[Any, Any], nested: bool = False) -> dict[Any, Any]:
+    kept: dict[Any, Any] = {}
+    for name, value in fields.items():
+        if not isinstance(value, SecretStr) and not (isinstance(value, str) and names_a_secret(name)):
+            kept[name] = _without_keys(value, nested=True) if type(value) is dict else value
+        elif not nested:
+            kept[name] = None
+    return kept

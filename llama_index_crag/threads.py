@@ -1,0 +1,27 @@
+"""Waiting for the network on a thread of its own."""
+
+import contextvars
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def start(work: Callable[[], T]) -> Future[T]:
+    """Run `work` on a new daemon thread, with the caller's context variables.
+
+    A loop's default pool has only a few threads on a small machine, and slow replies would starve the local models.
+    """
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=(run,), name="crag-wait", daemon=True).start()
+    return future

@@ -1,0 +1,156 @@
+"""Loopback stand-ins for OpenAI and Tavily, for their real clients to talk to."""
+
+import json
+import re
+import threading
+from contextlib import suppress
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+@dataclass(frozen=True)
+class Request:
+    path: str
+    headers: dict  # Names in lower case.
+    body: dict
+
+    @property
+    def prompt(self):
+        """The text of all chat messages."""
+        contents = (message.get("content") or "" for message in self.body.get("messages", []))
+        return "\n".join(c if isinstance(c, str) else "".join(part.get("text", "") for part in c) for c in contents)
+
+
+@dataclass(frozen=True)
+class Raw:
+    """A reply as it goes on the wire. `delay` precedes it and `trickle` each byte, in seconds; `drop` hangs up."""
+
+    status: int = 200
+    body: object = field(default_factory=dict)
+    headers: dict = field(default_factory=dict)
+    delay: float = 0
+    trickle: float = 0
+    drop: bool = False
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"  # Keep-alive is what binds a client to its first event loop.
+    disable_nagle_algorithm = True
+
+    def handle(self):
+        self.server.fake.connections.add(self)
+        with suppress(OSError):
+            super().handle()
+        self.server.fake.connections.discard(self)
+
+    def do_POST(self):
+        fake = self.server.fake
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        request = Request(self.path, {name.lower(): value for name, value in self.headers.items()}, body)
+        fake.requests.append(request)
+        raw = fake.respond(request)
+        if raw.drop or fake.closed.wait(raw.delay):
+            self.close_connection = True
+            return
+        data = raw.body if isinstance(raw.body, bytes) else json.dumps(raw.body).encode()
+        self.send_response(raw.status)
+        for name, value in {"Content-Type": "application/json", "Content-Length": len(data), **raw.headers}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        for chunk in [data[at : at + 1] for at in range(len(data))] if raw.trickle else [data]:
+            fake.closed.wait(raw.trickle)
+            self.wfile.write(chunk)
+
+    def log_message(self, *args):
+        pass
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 128
+
+
+class _Fake:
+    suffix = ""
+
+    def __enter__(self):
+        self.requests, self.connections, self.closed = [], set(), threading.Event()
+        self._server = _Server(("127.0.0.1", 0), _Handler)
+        self._server.fake = self
+        self.url = f"http://127.0.0.1:{self._server.server_port}{self.suffix}"
+        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *exc):
+        self.closed.set()
+        self._server.shutdown()
+        self._server.server_close()
+
+
+class FakeOpenAI(_Fake):
+    """Chat completions. `reply` is a text or a `Raw`, or a function from a `Request` to one. `url` is the api_base."""
+
+    suffix = "/v1"
+
+    def __init__(self, reply="OK"):
+        self.reply = reply
+
+    @property
+    def prompts(self):
+        return [request.prompt for request in self.requests]
+
+    def llm(self, model="gpt-4o-mini", **options):
+        """A real client of this server."""
+        from llama_index.llms.openai import OpenAI
+
+        return OpenAI(model=model, **{"api_key": "sk-test-key", "api_base": self.url, "max_retries": 0, **options})
+
+    def respond(self, request):
+        text = self.reply(request) if callable(self.reply) else self.reply
+        if isinstance(text, Raw):
+            return text
+        head = {"id": "chatcmpl-1", "created": 0, "model": request.body["model"]}
+        if request.body.get("stream"):
+            deltas = [{"role": "assistant", "content": word} for word in re.findall(r"\S+\s*|\s+", text)]
+            choices = [{"index": 0, "delta": d, "finish_reason": None if d else "stop"} for d in [*deltas, {}]]
+            events = [json.dumps({**head, "object": "chat.completion.chunk", "choices": [c]}) for c in choices]
+            stream = "".join(f"data: {event}\n\n" for event in [*events, "[DONE]"])
+            return Raw(body=stream.encode(), headers={"Content-Type": "text/event-stream"})
+        read, written = len(request.prompt.split()), len(text.split())
+        usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
+        return Raw(body={**head, "object": "chat.completion", "choices": [choice], "usage": usage})
+
+
+class FakeTavily(_Fake):
+    """Search. `results` is a list of `result`s or a `Raw`, or a function from the query to one.
+
+    Each `Raw` in `faults` answers one request first.
+    """
+
+    def __init__(self, results=(), faults=()):
+        self.results, self.faults = results, list(faults)
+
+    @property
+    def queries(self):
+        return [request.body["query"] for request in self.requests]
+
+    def source(self, api_key="tvly-test-key", **options):
+        """A real source that searches this server."""
+        from llama_index_crag.sources import TavilySource
+
+        return TavilySource(api_key, base_url=self.url, **options)
+
+    def respond(self, request):
+        if self.faults:
+            return self.faults.pop(0)
+        query = request.body["query"]
+        results = self.results(query) if callable(self.results) else self.results
+        return results if isinstance(results, Raw) else Raw(body={"query": query, "results": list(results)})
+
+
+def result(content, title="A page", url="https://example.org/page", score=0.8):
+    return {"title": title, "url": url, "content": content, "score": score, "raw_content": None}
+
+
+def tavily_error(status, message="refused", **headers):
+    return Raw(status, {"detail": {"error": message}}, {name.replace("_", "-"): v for name, v in headers.items()})
