@@ -34,7 +34,8 @@ _LONGEST = 1000
 _WORD = re.compile(r"[^\s,.!?;:'\"“”()¿¡。，！？、؟।…/*-]+")
 _PREAMBLE = re.compile(
     r"(?:\W*+(?:hi|hello|hey|there|thanks|thank you|ok|okay|so|now|and|also|please|kindly|just|briefly|quickly"
-    r"|(?:can|could|would|will) (?:you|i (?:get|have))|i(?:'d| would)? (?:like|want|need)(?: you)?(?: to)?|help me)\b)*+\W*+",
+    r"|(?:can|could|would|will) (?:you|i (?:get|have))|i(?:'d| would)? (?:like|want|need)(?: you)?(?: to)?"
+    r"|help me)\b)*+\W*+",
     re.IGNORECASE,
 )
 _DIGEST = (
@@ -53,8 +54,9 @@ _BROAD = re.compile(
     r"|expand on|(?:walk|take|talk) (?:me|us) through|(?:tell|teach) (?:me|us) (?:\w+ ){0,3}?about"
     r"|(?:talk|know|learn)(?: more)? about|what (?:do|can) you (?:know|tell me|say) about"
     r"|what (?:does|do) (?:\w+ ){1,3}?say about|(?:name|find) (?=all|every)"
-    rf"|{_GIVE}(?:(?:a|an|the|some|more|short|brief|quick|full|detailed|complete) ){{0,3}}{_DIGEST} (?:of|on|about|to|for|from|in)"
-    rf"|{_GIVE}(?:the )?(?:all|every|everything|pros and cons)(?= ))\b",
+    rf"|{_GIVE}(?:(?:a|an|the|some|more|short|brief|quick|full|detailed|complete) ){{0,3}}"
+    rf"{_DIGEST} (?:of|on|about|to|for|from|in)"
+    rf"|(?!all |every ){_GIVE}(?:the )?(?:all|every|everything|pros and cons)(?= ))\b",
     re.IGNORECASE,
 )
 _ASKS_FACT = re.compile(r"\W*(?:to me )?(?:why|when|where|who|whether|if|which|how (?:much|many|long|old))\b", re.I)
@@ -72,7 +74,7 @@ def read_request(question: str) -> Request:
     core = _PREAMBLE.sub("", text, count=1)
     tokens = _tokens(core)
     content = _content(core)
-    if _is_overview(tokens, content):
+    if _is_overview(tokens, content) or words.FOREIGN_SUMMARY.fullmatch(" ".join(tokens)):
         return Request(RequestKind.OVERVIEW)
     if _is_follow_up(tokens, content, joined=text.lower().startswith(("and ", "but ", "so "))):
         return Request(RequestKind.FOLLOW_UP)
@@ -86,25 +88,15 @@ def _tokens(text: str) -> list[str]:
 
 def _content(text: str) -> list[str]:
     """The words that name something. Capitals inside a sentence make a name of any word: "The Who", "the US"."""
-    found = _WORD.findall(words.FORMAT.sub(" ", text))
+    text = words.FORMAT.sub(" ", text)
     cased = not (text.isupper() or text.istitle())
-    return [
-        word.casefold()
-        for i, word in enumerate(found)
-        if not _is_empty(word.casefold())
-        or (
-            cased
-            and i
-            and len(word) > 1
-            and word[0].isupper()
-            and word.casefold() in STOP_WORDS
-            and f"the {word}" in text
-        )
-    ]
-
-
-def _is_empty(word: str) -> bool:
-    return word in STOP_WORDS or word in words.EMPTY
+    content = []
+    for match in _WORD.finditer(text):
+        word = match[0].casefold()
+        is_name = cased and len(word) > 1 and match[0] != word and text[: match.start()].rstrip()[-1:].isalnum()
+        if is_name if word in STOP_WORDS else word not in words.EMPTY:
+            content.append(word)
+    return content
 
 
 def _is_small_talk(tokens: list[str]) -> bool:
@@ -112,7 +104,7 @@ def _is_small_talk(tokens: list[str]) -> bool:
     rest, found = words.SOCIAL.subn(" ", text)
     if not any(character.isalnum() for character in text):
         return True
-    return bool(found) and words.COURTESY.issuperset(rest.split())
+    return bool(found) and tokens[0] not in ("is", "was") and words.COURTESY.issuperset(rest.split())
 
 
 def _is_overview(tokens: list[str], content: list[str]) -> bool:
@@ -129,10 +121,14 @@ def _is_overview(tokens: list[str], content: list[str]) -> bool:
         return True
     if present & words.POINTERS and not names_documents:
         return False
+    if tokens and tokens[0] in ("is", "are", "does", "do", "was", "were", "did"):
+        return False
     if names_documents:
+        if not present.isdisjoint(words.PARTS):
+            return True
         return not present.isdisjoint({"this", "these", "my", "about", "say", "says", "in"} | words.VERBS)
     return (tokens[-1:] == ["about"] and len(tokens) > 2) or bool(
-        present & {"this", "these"} and present & {"what", "about"}
+        present & {"this", "these"} and present & ({"what", "about"} | words.VERBS)
     )
 
 
@@ -142,6 +138,8 @@ def _is_follow_up(tokens: list[str], content: list[str], *, joined: bool) -> boo
     if not content:
         return refers or present.isdisjoint(words.DOCUMENTS | words.PARTS | words.WHOLE)
     # "Does it contain sesame?" names a thing that a passage can be checked for; "how much did it grow?" does not.
+    if "to" in present:  # "Is it possible to…" refers to nothing.
+        return False
     asks_openly = tokens[0] in ("how", "why", "when", "where", "what", "who")
     return (
         refers

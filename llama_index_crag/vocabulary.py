@@ -63,30 +63,43 @@ _LANGUAGE = (
 FORMAT = re.compile(
     rf"\b(?:(?:in|as|into|using|with) (?:(?:under|about|at most|less than) )?(?:{_COUNT} )?(?:short )?{_UNIT}"
     rf"(?: or (?:less|fewer))?|{_COUNT}[ -](?:sentence|word|line|paragraph|page)(?= (?:summary|overview))"
-    rf"|(?:in|into|to) (?:(?:plain|simple) )?{_LANGUAGE}(?=\W*$| please)|in (?:plain|simple|layman'?s) (?:terms|language|words)"
-    rf"|in (?:more )?detail|like i(?:'m| am) \w+|for an? (?:beginner|child|layperson)|{_COUNT}(?= (?:key|main|most)\b)"
+    rf"|(?:in|into|to) (?:(?:plain|simple) )?{_LANGUAGE}(?=\W*$| please)"
+    r"|in (?:plain|simple|layman'?s) (?:terms|language|words)"
+    rf"|in (?:more )?detail|like i(?:'m| am) \w+"
+    r"|for (?:an?|my|our) (?:beginner|child|layperson|boss|manager|team|client|class)"
+    rf"|{_COUNT}(?= (?:key|main|most)\b)"
     r"|(?<=top )\w+(?= (?:takeaways|points)))\b",
     re.IGNORECASE,
 )
 _DOCUMENT = rf"(?:this|these|the|my|our) (?:(?:attached|uploaded|whole) )?(?:{'|'.join(sorted(DOCUMENTS))})\b"
 THE_DOCUMENT = re.compile(rf"\b{_DOCUMENT}")
 IN_THE_DOCUMENT = re.compile(rf"\b(?:in|from|across) {_DOCUMENT}\W*$", re.IGNORECASE)
+FOREIGN_SUMMARY = re.compile(
+    r"(?:r[eé]sum(?:e|ez|a|ir)|riassumi|fasse) (?:ce|cet|le|este|el|o|questo|il|dieses|diesen|das|den) "
+    r"(?:do[ck]umento?|text[eo]?|testo|article|artículo|artikel)(?: zusammen)?"
+    r"|请?(?:总结|概括)(?:一下)?(?:这[篇个份]?(?:文章|文档|文件))?|(?:この(?:文書|記事)を)?要約して(?:ください)?"
+)
 
 SOCIAL = re.compile(
     r"(?<!\S)(?:(?:who|what|how) are you|how (?:s|is) it going|how do you do|what (?:s|is) (?:up|your name)"
-    r"|what can you (?:do|help(?: me)? with)|(?:how )?can you help|are you (?:there|an? (?:bot|robot|human|ai|real person))"
-    r"|who (?:made|built|created) you|good (?:morning|afternoon|evening|night|day|job)|nice to meet you|see you|take care"
+    r"|what can you (?:do|help(?: me)? with)|(?:how )?can you help"
+    r"|are you (?:there|an? (?:bot|robot|human|ai|real person))"
+    r"|who (?:made|built|created) you|good (?:morning|afternoon|evening|night|day|job)|nice to meet you"
+    r"|see you|take care"
     r"|have a (?:nice|good|great) (?:day|one|weekend)|got it|i see|makes sense|never mind|well done|no problem"
     r"|hi+|hello+|hey+|hiya|howdy|yo|greetings|morning|thanks?|thx|ty|cheers|bye|goodbye|ok|okay|great|cool|nice|perfect"
     r"|awesome|excellent|sorry|lol|wow|yes|no|yep|nope|help|helps|helpful|helped|understood|appreciated?|test|testing"
-    r"|hola|buen[oa]s (?:d[ií]as|tardes|noches)|(?:muchas )?gracias|adi[oó]s|c[oó]mo est[aá]s|qu[eé] tal|bonjour|bonsoir"
-    r"|salut|merci(?: beaucoup)?|au revoir|[cç]a va|hallo|guten (?:tag|morgen|abend)|danke(?: schön)?|vielen dank|tschüss"
+    r"|hola|buen[oa]s (?:d[ií]as|tardes|noches)|(?:muchas )?gracias|adi[oó]s|c[oó]mo est[aá]s"
+    r"|qu[eé] tal|bonjour|bonsoir"
+    r"|salut|merci(?: beaucoup)?|au revoir|[cç]a va|hallo|guten (?:tag|morgen|abend)|danke(?: schön)?"
+    r"|vielen dank|tschüss"
     r"|ciao|buongiorno|grazie(?: mille)?|ol[aá]|bom dia|obrigad[oa]|bedankt|hej|tack|merhaba|teşekkürler|cześć|dziękuję"
     r"|привет|здравствуйте|спасибо|你好吗?|您好|谢谢你?|再见|こんにちは|こんばんは|おはよう(?:ございます)?"
-    r"|ありがとう(?:ございます|ございました)?|안녕(?:하세요)?|감사합니다|مرحبا|شكرا|السلام عليكم|नमस्ते|धन्यवाद|namaste)(?!\S)"
+    r"|ありがとう(?:ございます|ございました)?|안녕(?:하세요)?|감사합니다"
+    r"|مرحبا|شكرا|السلام عليكم|नमस्ते|धन्यवाद|namaste)(?!\S)"
 )
 COURTESY = _set(
-    """you that this it s was is so very much a lot really again for the your all there everyone today now me i and oh ah
-    many answer doing later soon friend bot assistant just please good fine need needed"""
+    """you that this it s was is so very much a lot really again for the your all there everyone today now me i and oh
+    ah many answer doing later soon friend bot assistant just please good fine need needed"""
 )
 """Words that may stand beside a greeting or thanks without asking for anything."""

@@ -51,7 +51,7 @@ def _counter() -> _Count:
     tokenize = get_tokenizer()
 
     def count(text: str) -> int:
-        # The tokenizer is quadratic in an unbroken run, so such a text is counted in pieces, each with a token to spare.
+        # The tokenizer is quadratic in an unbroken run, so that is counted in pieces, each with a token to spare.
         if max(map(len, re.findall(r"\S+|\s+", text)), default=0) <= _LONGEST_RUN:
             return len(tokenize(text))
         return sum(len(tokenize(text[i : i + _LONGEST_RUN])) + 1 for i in range(0, len(text), _LONGEST_RUN))
@@ -110,7 +110,7 @@ def _new_gaps(old: set[int], new: set[int], strips: int) -> int:
 
 
 def _cut(passage: Passage, strip: int, budget: int, count: _Count) -> tuple[Span, ...]:
-    """The longest start of a strip that fits, ending with a word if one fits. Empty if the gap marks fill the budget."""
+    """The longest start of a strip that fits, ending with a word if one fits. Empty if gap marks leave no room."""
     text, (start, end) = passage.text, passage.strips[strip]
 
     def size(stop: int) -> int:

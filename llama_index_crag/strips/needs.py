@@ -12,7 +12,8 @@ _EXCEPTION = re.compile(
     r"|exclusions?|provided|only (?:if|when)|that said|even so|(?:please )?note|n\.?b|warning|caution|important"
     r"|(?:the only|the one|one|an|the) exceptions?|sin embargo|cependant|toutefois|jedoch|allerdings)\b"
     r"|但|然而|不过|除非|ただし|しかし|なお)"
-    r"|.{0,80}?(?:, however\b|\b(?:(?:not|never|n't) apply|(?:is|are) (?:excluded|exempt|excepted|waived|void))\b)",
+    r"|.{0,80}?(?:, however|(?:not|never|n['’]t) (?:apply|qualify|count|eligible|covered|included|valid)"
+    r"| (?:is|are) (?:excluded|exempt|excepted|waived|void))\b",
     re.IGNORECASE | re.DOTALL,
 )
 _REFERS_BACK = re.compile(

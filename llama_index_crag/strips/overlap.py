@@ -33,7 +33,8 @@ def _score(asked: frozenset[str], passage: Passage) -> list[float]:
         return [0.5 + share / 2 for share in shares]
     weights = [sum(counts[word] ** -0.5 for word in sorted(words)) for words in shared]
     enough = _NEAR_BEST * max(weights)
-    return [
-        0.5 + share / 2 if weight >= enough or any(counts[word] == 1 for word in words) else share / 2
-        for words, share, weight in zip(shared, shares, weights, strict=True)
-    ]
+    kept = {i for i, words in enumerate(shared) if weights[i] >= enough or any(counts[word] == 1 for word in words)}
+    if max(shares) < _WELL_MATCHED:
+        best = weights.index(max(weights))
+        kept |= {best - 1, best + 1}
+    return [0.5 + share / 2 if i in kept else share / 2 for i, share in enumerate(shares)]

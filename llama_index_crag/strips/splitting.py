@@ -98,7 +98,7 @@ def _block(lines: list[_Line], at: int) -> tuple[Kind, int, int]:
         return Kind.HEADING, at + 1, len(hashes[1])
     if _NUMBER.match(line.body):
         stop = run(lambda i: _continues_procedure(lines, i, line.indent))
-        if len(line.body) < LONGEST and any(_NUMBER.match(other.body) for other in lines[at + 1 : stop]):
+        if any(_NUMBER.match(other.body) for other in lines[at + 1 : stop]):
             return Kind.PROCEDURE, stop, 0
         if len(line.body) < LONGEST and line.body.startswith("1") and re.search(r" 2[.)] ", line.body):
             return Kind.PROCEDURE, stop, 0
@@ -106,11 +106,11 @@ def _block(lines: list[_Line], at: int) -> tuple[Kind, int, int]:
         return Kind.ITEM, run(lambda i: _wraps(lines, i, line.indent)), line.indent
     if _is_row(lines, at):
         return Kind.ROW, at + 1, 0
-    if at + 1 < len(lines) and not lines[at + 1].opens and set(lines[at + 1].body) in ({"="}, {"-"}):
+    if _is_underlined(lines, at):
         return Kind.HEADING, at + 2, 1 if lines[at + 1].body[0] == "=" else 2
     if _is_field(line.body) and not line.body.endswith(":"):
         stop = run(lambda i: _wraps(lines, i, line.indent))
-        several = len(list(sentences(line.body, 0, len(line.body)))) > 2
+        several = len(list(sentences(line.body, 0, len(line.body)))) > 1
         return Kind.SENTENCE if several else Kind.FIELD, stop, 0
     if _is_plain_heading(lines, at):
         return Kind.HEADING, at + 1, _PLAIN_HEADING
@@ -125,7 +125,7 @@ def _starts_block(lines: list[_Line], at: int) -> bool:
         return closed or (number[1] or number[2]) == "1"
     if _is_field(line.body):
         return closed or not line.body[0].islower() or _is_field(lines[at - 1].body)
-    return _is_row(lines, at) or (closed and _is_plain_heading(lines, at))
+    return _is_row(lines, at) or _is_underlined(lines, at) or (closed and _is_plain_heading(lines, at))
 
 
 def _wraps(lines: list[_Line], at: int, indent: int) -> bool:
@@ -148,6 +148,10 @@ def _continues_procedure(lines: list[_Line], at: int, indent: int) -> bool:
         if number := _NUMBER.match(other.body):
             return (number[1] or number[2]) != "1"
     return False
+
+
+def _is_underlined(lines: list[_Line], at: int) -> bool:
+    return at + 1 < len(lines) and not lines[at + 1].opens and set(lines[at + 1].body) in ({"="}, {"-"})
 
 
 def _is_field(body: str) -> bool:
