@@ -34,3 +34,22 @@ def is_media(node: NodeWithScore) -> bool:
     if isinstance(inner, ImageNode | ImageDocument):
         return True
     return isinstance(inner, Node) and any((inner.image_resource, inner.audio_resource, inner.video_resource))
+
+
+def copy_of(node: NodeWithScore) -> NodeWithScore:
+    """A copy whose text, metadata and score can be changed freely. A docstore shares nested metadata with its nodes."""
+    inner = node.node
+    update = {
+        "metadata": _copy_containers(inner.metadata),
+        "relationships": dict(inner.relationships),
+        "excluded_llm_metadata_keys": list(inner.excluded_llm_metadata_keys),
+        "excluded_embed_metadata_keys": list(inner.excluded_embed_metadata_keys),
+    }
+    return node.model_copy(update={"node": inner.model_copy(update=update)})
+
+
+def _copy_containers(value: object) -> object:
+    """Unlike `deepcopy`, this cannot fail on a lock or a connection that a user keeps in metadata."""
+    if type(value) is dict:
+        return {key: _copy_containers(item) for key, item in value.items()}
+    return [_copy_containers(item) for item in value] if type(value) is list else value

@@ -25,3 +25,8 @@ def call(request):
 
     run.mode = request.param
     return run
+
+
+@pytest.fixture(params=["sync", "async"])
+def mode(request):
+    return request.param

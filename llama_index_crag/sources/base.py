@@ -9,6 +9,9 @@ from llama_index.core.schema import NodeWithScore
 class Source(ABC):
     """Somewhere to search when the retrieved nodes fall short. Subclass it and write `search`, nothing more."""
 
+    external: bool = True
+    """Whether a third party runs it. Its text is then marked as quoted web text in the prompt."""
+
     @property
     def name(self) -> str:
         """The `origin` of this source's evidence. The class's name, unless a subclass or an instance sets another."""

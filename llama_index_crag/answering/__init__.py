@@ -1,0 +1,1 @@
+"""Between a correction and a response: the answer prompts, and refusals."""

@@ -1,0 +1,74 @@
+"""Reading the generator's answer as it leaves, to keep the correction true to it."""
+
+from collections.abc import AsyncGenerator, Generator, Iterator
+from dataclasses import dataclass, replace
+
+from llama_index.core.base.response.schema import (
+    RESPONSE_TYPE,
+    AsyncStreamingResponse,
+    PydanticResponse,
+    Response,
+    StreamingResponse,
+)
+
+from llama_index_crag.answering.refusal import is_refusal
+from llama_index_crag.correction.carrier import attach
+from llama_index_crag.correction.record import Correction
+
+EMPTY = "Empty Response"
+"""What a stock synthesizer answers when the generator gave nothing, or raised a ValueError."""
+NO_ANSWER = "The generator gave no answer."
+
+
+@dataclass(frozen=True)
+class Watch:
+    correction: Correction
+    refusal: str
+
+    def over(self, response: RESPONSE_TYPE) -> RESPONSE_TYPE:
+        """A stream is judged when it ends."""
+        if isinstance(response, StreamingResponse):
+            response.response_gen = self._stream(response.response_gen)
+        elif isinstance(response, AsyncStreamingResponse):
+            response.response_gen = self._astream(response.response_gen)
+        elif isinstance(response, PydanticResponse) and response.response is not None:
+            if any(is_refusal(text, self.refusal) for text in _strings(response.response.model_dump())):
+                attach(replace(self.correction, refused=True))
+        elif isinstance(response, Response) and response.response:
+            response.response = self._ended(response.response)
+        return response
+
+    def _ended(self, answer: str) -> str:
+        correction = self.correction
+        if not answer.strip():
+            answer = self.refusal
+            correction = replace(correction, warnings=(*correction.warnings, NO_ANSWER))
+        elif answer.startswith("Response 1: "):
+            answer = answer.replace(f": {EMPTY}", f": {self.refusal}")
+        if is_refusal(answer, self.refusal):
+            attach(replace(correction, refused=True))
+        return answer
+
+    def _stream(self, tokens: Generator[str, None, None]) -> Generator[str, None, None]:
+        seen = []
+        for token in tokens:
+            seen.append(token)
+            yield token
+        if (answer := self._ended("".join(seen))) != "".join(seen):
+            yield answer
+
+    async def _astream(self, tokens: AsyncGenerator[str, None]) -> AsyncGenerator[str, None]:
+        seen = []
+        async for token in tokens:
+            seen.append(token)
+            yield token
+        if (answer := self._ended("".join(seen))) != "".join(seen):
+            yield answer
+
+
+def _strings(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)

@@ -1,0 +1,1 @@
+"""The corrective loop, its rules and its record."""

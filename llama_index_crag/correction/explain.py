@@ -1,0 +1,80 @@
+"""A correction as a short trace."""
+
+from collections.abc import Iterator, Sequence
+
+from llama_index_crag.correction.record import Correction, Hop, NodeGrade, Outcome
+from llama_index_crag.request import RequestKind
+from llama_index_crag.verdict import Verdict
+
+_LABELS = {Verdict.CORRECT: "answers", Verdict.AMBIGUOUS: "may help", Verdict.INCORRECT: "irrelevant"}
+_REQUESTS = {
+    RequestKind.BROAD: "broad, so graded on relevance and trimmed lightly",
+    RequestKind.OVERVIEW: "about the documents as a whole, so passed on untouched",
+    RequestKind.SMALL_TALK: "small talk, so passed on untouched",
+    RequestKind.FOLLOW_UP: "a follow-up that means nothing alone, so passed on untouched",
+}
+_OUTCOMES = {
+    Outcome.FOUND: "found evidence",
+    Outcome.IRRELEVANT: "every result was irrelevant",
+    Outcome.UNGRADED: "could not grade the results",
+    Outcome.NOTHING: "search found nothing",
+    Outcome.FAILED: "search failed",
+}
+
+
+def explain(correction: Correction) -> str:
+    return "\n".join("".join(c if c.isprintable() else " " for c in line) for line in _lines(correction))
+
+
+def _lines(c: Correction) -> Iterator[str]:
+    yield f"Question: {_short(c.question, 200)}"
+    if c.request in _REQUESTS:
+        yield f"Request:  {_REQUESTS[c.request]}"
+    if not c.passed_through:
+        yield from _grades(c.grades)
+    yield f"Verdict:  {c.verdict.title()} ({_why(c)})"
+    for hop in c.hops:
+        yield from _hop(hop)
+    every = [*c.grades, *(grade for hop in c.hops for grade in hop.grades)]
+    kept, size = sum(g.kept for g in every), sum(g.size for g in every)
+    yield f"Kept:     {len(c.nodes)} of {len(every)} nodes, {kept:,} of {size:,} characters"
+    yield f"Final:    {c.final_verdict.title()}{', refused' if c.refused else ''}"
+    for warning in c.warnings:
+        yield f"Warning:  {warning}"
+    if c.stages:
+        yield "Time:     " + ", ".join(f"{stage.name} {1000 * stage.seconds:.0f} ms" for stage in c.stages)
+
+
+def _grades(grades: Sequence[NodeGrade]) -> Iterator[str]:
+    for g in grades:
+        label = f"{g.score:.2f} {_LABELS[g.verdict]}" if g.verdict else "could not grade"
+        name = f"{_short(g.title, 50)} [{g.source_id[:8]}]" if g.title else f"[{_short(g.source_id, 40)}]"
+        reason = f": {_short(g.reason, 200)}" if g.reason else ""
+        yield f"  {label:<15} {name}{reason}" + (f" (kept {g.kept:,} of {g.size:,} characters)" if g.kept else "")
+
+
+def _why(c: Correction) -> str:
+    if not c.grades:
+        return "nothing was retrieved"
+    if c.passed_through:
+        return "not graded"
+    if c.ungraded or c.thresholds is None:
+        return "could not grade, so nothing was searched"
+    high, low = f"{c.thresholds.correct:.3g}", f"{c.thresholds.incorrect:.3g}"
+    crossed = {
+        Verdict.CORRECT: f"at least the threshold {high}",
+        Verdict.AMBIGUOUS: f"between the thresholds {low} and {high}",
+        Verdict.INCORRECT: f"below the threshold {low}",
+    }
+    return f"score {c.confidence:.2f} is {crossed[c.verdict]}"
+
+
+def _hop(hop: Hop) -> Iterator[str]:
+    yield f'Search:   {hop.source} for "{hop.query}": {_OUTCOMES[hop.outcome]}' + (
+        f" ({hop.error})" if hop.error else ""
+    )
+    yield from _grades(hop.grades)
+
+
+def _short(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 1] + "…"

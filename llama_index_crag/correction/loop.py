@@ -1,0 +1,99 @@
+"""Corrective RAG (Yan et al. 2024): grade, reach a verdict, search a fallback, refine."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from llama_index.core.schema import NodeWithScore
+
+from llama_index_crag.calls import Calls
+from llama_index_crag.correction.graded import Graded, Judgement, judge
+from llama_index_crag.correction.grading import admit, grade
+from llama_index_crag.correction.policy import Policy
+from llama_index_crag.correction.record import PASSED_THROUGH, Correction, Hop, Outcome
+from llama_index_crag.correction.refining import refine, whole
+from llama_index_crag.correction.trace import Trace
+from llama_index_crag.errors import GradingError
+from llama_index_crag.graders.base import Grader
+from llama_index_crag.keys import describe
+from llama_index_crag.llm import LLMCaller
+from llama_index_crag.request import read_request
+from llama_index_crag.sources.base import Source
+from llama_index_crag.sources.rewrite import rewrite
+from llama_index_crag.strips import Refiner
+from llama_index_crag.verdict import Verdict
+
+
+@dataclass(frozen=True)
+class Loop:
+    grader: Grader
+    sources: tuple[Source, ...]
+    rewriter: LLMCaller | None
+    refiner: Refiner
+    policy: Policy
+
+    async def correct(self, calls: Calls, question: str, nodes: Sequence[NodeWithScore]) -> Correction:
+        trace = Trace(question, read_request(question))
+        local = admit(nodes, self.grader)
+        if trace.request.kind in PASSED_THROUGH:
+            judgement = replace(judge(local), ungraded=False)
+            return trace.close(local, judgement, whole(local), judgement.verdict)
+
+        local = await self._grade(calls, trace, local, "grade")
+        judgement = judge(local)
+        if judgement.ungraded:
+            return await self._ungraded(calls, trace, local, judgement)
+
+        kept = [] if judgement.verdict is Verdict.INCORRECT else local
+        found = [] if judgement.verdict is Verdict.CORRECT else await self._fall_back(calls, trace)
+
+        final = max(judgement.verdict, judge(found).verdict, key=lambda verdict: verdict.rank)
+        if final is Verdict.AMBIGUOUS and self.policy.ambiguous == "refuse":
+            return trace.close(local, judgement, {}, final)
+        evidence = await refine(calls, trace, self.refiner, self.grader, [kept, found])
+        return trace.close(local, judgement, evidence, final if evidence else Verdict.INCORRECT)
+
+    async def _grade(self, calls: Calls, trace: Trace, admitted: list[Graded], stage: str) -> list[Graded]:
+        with trace.stage(stage):
+            graded = await grade(calls, self.grader, trace.question, admitted)
+        trace.warnings += [g.grade.warning for g in graded if g.grade.warning]
+        trace.warnings += [f"Could not grade: {g.grade.reason}" for g in graded if g.verdict is None and g.text.strip()]
+        return graded
+
+    async def _ungraded(self, calls: Calls, trace: Trace, local: list[Graded], judgement: Judgement) -> Correction:
+        if self.policy.ungraded == "raise":
+            reason = next(g.grade.reason for g in local if g.verdict is None)
+            raise GradingError(f"Could not grade: {reason}. Policy(ungraded='pass') would pass the nodes on instead.")
+        kept = local if self.policy.ungraded == "pass" else []
+        evidence = await refine(calls, trace, replace(self.refiner, trim=False), self.grader, [kept])
+        return trace.close(local, judgement, evidence, judgement.verdict)
+
+    async def _fall_back(self, calls: Calls, trace: Trace) -> list[Graded]:
+        """Try the sources in order until one answers. Results are graded against the original question."""
+        found: list[Graded] = []
+        if not self.sources:
+            return found
+        with trace.stage("rewrite"):
+            query = await rewrite(calls, trace.question, self.rewriter)
+        for source in self.sources:
+            found += await self._search(calls, trace, source, query)
+            if judge(found).verdict is Verdict.CORRECT:
+                break
+        return found
+
+    async def _search(self, calls: Calls, trace: Trace, source: Source, query: str) -> list[Graded]:
+        try:
+            with trace.stage("search"):
+                results = admit(await calls.either(source.search, source.asearch, query) or [], self.grader)
+        except Exception as error:
+            trace.warnings.append(f"The search of {source.name} failed: {describe(error)}")
+            trace.searches.append((Hop(source.name, query, Outcome.FAILED, describe(error)), []))
+            return []
+        results = [replace(g, origin=source.name, external=source.external) for g in results]
+        results = await self._grade(calls, trace, results, "grade results")
+        helpful = [g for g in results if g.helps]
+        if helpful or not results:
+            outcome = Outcome.FOUND if helpful else Outcome.NOTHING
+        else:
+            outcome = Outcome.UNGRADED if judge(results).ungraded else Outcome.IRRELEVANT
+        trace.searches.append((Hop(source.name, query, outcome), results))
+        return helpful

@@ -1,0 +1,101 @@
+"""The record of one correction."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from llama_index.core.schema import NodeWithScore
+
+from llama_index_crag.codec import to_plain
+from llama_index_crag.nodes import text_of
+from llama_index_crag.request import RequestKind
+from llama_index_crag.verdict import Thresholds, Verdict
+
+FORMAT = 1
+KEY = "crag"
+"""The metadata key under which each evidence node carries its note."""
+LOCAL = "local"
+PASSED_THROUGH = (RequestKind.OVERVIEW, RequestKind.SMALL_TALK, RequestKind.FOLLOW_UP)
+
+
+@dataclass(frozen=True)
+class NodeGrade:
+    """What became of one node. `score` and `verdict` are None if it was not graded; sizes are in characters."""
+
+    source_id: str
+    title: str = ""
+    score: float | None = None
+    verdict: Verdict | None = None
+    reason: str = ""
+    size: int = 0
+    kept: int = 0
+
+
+class Outcome(StrEnum):
+    """How a search ended."""
+
+    FOUND = "found"
+    IRRELEVANT = "irrelevant"
+    UNGRADED = "ungraded"
+    NOTHING = "nothing"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class Hop:
+    """One search of a fallback. `query` is exactly what was sent."""
+
+    source: str
+    query: str
+    outcome: Outcome
+    error: str = ""
+    grades: tuple[NodeGrade, ...] = ()
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Correction:
+    """What was decided for one question, and why.
+
+    `verdict` and `confidence` are about the retrieved nodes; `final_verdict` is about `nodes`, the evidence that the
+    generator gets. `thresholds` are those of the grade that decided `verdict`.
+    """
+
+    question: str
+    verdict: Verdict
+    final_verdict: Verdict
+    confidence: float
+    nodes: tuple[NodeWithScore, ...] = field(default=(), repr=False, hash=False)
+    refused: bool = False
+    ungraded: bool = False
+    request: RequestKind = RequestKind.FACT
+    thresholds: Thresholds | None = None
+    grades: tuple[NodeGrade, ...] = ()
+    hops: tuple[Hop, ...] = ()
+    warnings: tuple[str, ...] = ()
+    stages: tuple[Stage, ...] = ()
+    id: str = ""
+
+    @property
+    def passed_through(self) -> bool:
+        """Whether the request sought no fact, so that its nodes were neither graded nor trimmed."""
+        return self.request in PASSED_THROUGH
+
+    def explain(self) -> str:
+        """A short trace for people, safe to print."""
+        from llama_index_crag.correction.explain import explain
+
+        return explain(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything as JSON-safe values. Each evidence node gives its text and its note."""
+        nodes = [
+            {"text": text_of(n), **to_plain({k: v for k, v in n.node.metadata[KEY].items() if k != "record"})}
+            for n in self.nodes
+        ]
+        return {"format": FORMAT, **to_plain(self, skip=("nodes",)), "nodes": nodes}

@@ -1,0 +1,74 @@
+"""What one correction notes down while it runs."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from uuid import uuid4
+
+from llama_index_crag.correction.carrier import attach
+from llama_index_crag.correction.evidence import evidence_node, tell_generator
+from llama_index_crag.correction.graded import Graded, Judgement
+from llama_index_crag.correction.record import PASSED_THROUGH, Correction, Hop, NodeGrade, Stage
+from llama_index_crag.nodes import Span, title_of
+from llama_index_crag.request import Request, RequestKind
+from llama_index_crag.verdict import Verdict
+
+Evidence = Mapping[Graded, Sequence[Span]]
+
+
+@dataclass
+class Trace:
+    question: str
+    request: Request
+    searches: list[tuple[Hop, list[Graded]]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    stages: list[Stage] = field(default_factory=list)
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.stages.append(Stage(name, round(time.perf_counter() - started, 6)))
+
+    def close(self, local: Sequence[Graded], judgement: Judgement, evidence: Evidence, final: Verdict) -> Correction:
+        """Build the evidence nodes and the record that they carry."""
+        nodes = tuple(evidence_node(graded, spans) for graded, spans in evidence.items())
+        passed = self.request.kind in PASSED_THROUGH
+        if nodes and final is Verdict.AMBIGUOUS and not passed and not judgement.ungraded:
+            tell_generator(nodes[0], "evidence_caution", "the context may not fully answer the question")
+        correction = Correction(
+            question=self.question,
+            verdict=judgement.verdict,
+            final_verdict=final,
+            confidence=judgement.confidence,
+            nodes=nodes,
+            refused=not nodes and self.request.kind is not RequestKind.SMALL_TALK,
+            ungraded=judgement.ungraded,
+            request=self.request.kind,
+            thresholds=judgement.thresholds,
+            grades=_grades(local, evidence),
+            hops=tuple(replace(hop, grades=_grades(found, evidence)) for hop, found in self.searches),
+            warnings=tuple(dict.fromkeys(self.warnings)),
+            stages=tuple(self.stages),
+            id=uuid4().hex,
+        )
+        attach(correction)
+        return correction
+
+
+def _grades(graded: Sequence[Graded], evidence: Evidence) -> tuple[NodeGrade, ...]:
+    return tuple(
+        NodeGrade(
+            source_id=g.node.node.node_id,
+            title=title_of(g.node),
+            score=g.grade.score,
+            verdict=g.verdict,
+            reason=str(g.grade.reason or ""),
+            size=len(g.text),
+            kept=sum(end - start for start, end in evidence.get(g, ())),
+        )
+        for g in graded
+    )

@@ -1,0 +1,152 @@
+"""Corrective RAG as a query engine."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+from llama_index.core import Settings
+from llama_index.core.base.base_retriever import BaseRetriever
+from llama_index.core.base.response.schema import RESPONSE_TYPE
+from llama_index.core.callbacks import CallbackManager, CBEventType, EventPayload
+from llama_index.core.indices.base import BaseIndex
+from llama_index.core.llms import LLM
+from llama_index.core.llms.utils import resolve_llm
+from llama_index.core.postprocessor.types import BaseNodePostprocessor
+from llama_index.core.query_engine import RetrieverQueryEngine
+from llama_index.core.response_synthesizers import BaseSynthesizer, get_response_synthesizer
+from llama_index.core.schema import NodeWithScore, QueryBundle
+
+from llama_index_crag.answering.options import parameters, reject_unknown, retriever_options
+from llama_index_crag.answering.prompts import answer_templates
+from llama_index_crag.answering.refusal import DEFAULT_REFUSAL as DEFAULT_REFUSAL
+from llama_index_crag.answering.responder import Responder
+from llama_index_crag.assembly import Fallback
+from llama_index_crag.calls import AWAITING, BLOCKING, Calls, finish
+from llama_index_crag.correction.record import Correction
+from llama_index_crag.postprocessor import CorrectivePostprocessor
+
+
+class CorrectiveQueryEngine(RetrieverQueryEngine):
+    """The stock engine with a correction between retrieval and synthesis. With no evidence it calls no generator.
+
+    Build it with `from_index` or `from_args`; this constructor takes finished parts. `node_postprocessors` run before
+    `corrector`.
+    """
+
+    def __init__(
+        self,
+        retriever: BaseRetriever,
+        response_synthesizer: BaseSynthesizer | None = None,
+        node_postprocessors: list[BaseNodePostprocessor] | None = None,
+        callback_manager: CallbackManager | None = None,
+        *,
+        corrector: CorrectivePostprocessor | None = None,
+        refusal: str = DEFAULT_REFUSAL,
+    ) -> None:
+        if not isinstance(corrector, CorrectivePostprocessor | None):
+            raise TypeError(f"corrector= takes a CorrectivePostprocessor, not {type(corrector).__name__}.")
+        if any(isinstance(p, CorrectivePostprocessor) for p in node_postprocessors or ()):
+            raise ValueError("This would correct twice: pass the CorrectivePostprocessor as corrector= instead.")
+        synthesizer = response_synthesizer or _synthesizer(refusal, callback_manager=callback_manager)
+        self._responder = Responder(synthesizer, refusal)
+        super().__init__(retriever, synthesizer, node_postprocessors, callback_manager)
+        self.corrector = corrector or CorrectivePostprocessor()
+        self.corrector.callback_manager = self.callback_manager
+
+    @classmethod
+    def from_index(
+        cls,
+        index: BaseIndex[Any],
+        corrector: CorrectivePostprocessor | None = None,
+        fallback: Fallback = None,
+        grader_llm: LLM | None = None,
+        **options: Any,
+    ) -> Self:
+        """Replaces `index.as_query_engine(**options)`. It also takes `refusal`; a misspelt option raises."""
+        ours = parameters(cls.from_args) | parameters(get_response_synthesizer)
+        withheld = {"llm", "callback_manager", "refusal"}
+        retriever = index.as_retriever(**{name: value for name, value in options.items() if name not in withheld})
+        reject_unknown(options, ours | retriever_options(index, retriever))
+        if options.get("callback_manager") is not None:
+            retriever.callback_manager = options["callback_manager"]
+        options = {name: value for name, value in options.items() if name in ours}
+        return cls.from_args(retriever, corrector=corrector, fallback=fallback, grader_llm=grader_llm, **options)
+
+    @classmethod
+    def from_args(  # type: ignore[override]
+        cls,
+        retriever: BaseRetriever,
+        llm: LLM | None = None,
+        response_synthesizer: BaseSynthesizer | None = None,
+        node_postprocessors: list[BaseNodePostprocessor] | None = None,
+        callback_manager: CallbackManager | None = None,
+        *,
+        corrector: CorrectivePostprocessor | None = None,
+        fallback: Fallback = None,
+        grader_llm: LLM | None = None,
+        refusal: str = DEFAULT_REFUSAL,
+        **options: Any,
+    ) -> Self:
+        """Replaces `RetrieverQueryEngine.from_args`, for any retriever. `options` are the synthesizer's."""
+        reject_unknown(options, parameters(get_response_synthesizer) | parameters(cls.from_args))
+        if corrector is None:
+            corrector = CorrectivePostprocessor(fallback=fallback, llm=grader_llm)
+        elif fallback is not None or grader_llm is not None:
+            raise ValueError("fallback= and grader_llm= build the default corrector; give them to your own instead.")
+        manager = callback_manager or Settings.callback_manager
+        if response_synthesizer is None:
+            llm = resolve_llm(llm, callback_manager=manager) if llm else Settings.llm
+            response_synthesizer = _synthesizer(refusal, llm=llm, callback_manager=manager, **options)
+        return cls(retriever, response_synthesizer, node_postprocessors, manager, corrector=corrector, refusal=refusal)
+
+    def with_retriever(self, retriever: BaseRetriever) -> Self:
+        parts = (self._response_synthesizer, self._node_postprocessors, self.callback_manager)
+        return type(self)(retriever, *parts, corrector=self.corrector, refusal=self._responder.refusal)
+
+    def retrieve(self, query_bundle: QueryBundle | str) -> list[NodeWithScore]:
+        """The corrected evidence; empty when there is none."""
+        return list(finish(self._correct(BLOCKING, _bundle(query_bundle))).nodes)
+
+    async def aretrieve(self, query_bundle: QueryBundle | str) -> list[NodeWithScore]:
+        return list((await self._correct(AWAITING, _bundle(query_bundle))).nodes)
+
+    def synthesize(
+        self,
+        query_bundle: QueryBundle,
+        nodes: list[NodeWithScore],
+        additional_source_nodes: Sequence[NodeWithScore] | None = None,
+    ) -> RESPONSE_TYPE:
+        """Answer from the nodes that `retrieve` gave; with none, refuse."""
+        return finish(self._responder.from_nodes(BLOCKING, _bundle(query_bundle), nodes, additional_source_nodes))
+
+    async def asynthesize(
+        self,
+        query_bundle: QueryBundle,
+        nodes: list[NodeWithScore],
+        additional_source_nodes: Sequence[NodeWithScore] | None = None,
+    ) -> RESPONSE_TYPE:
+        return await self._responder.from_nodes(AWAITING, _bundle(query_bundle), nodes, additional_source_nodes)
+
+    def _query(self, query_bundle: QueryBundle) -> RESPONSE_TYPE:
+        return finish(self._answer(BLOCKING, query_bundle))
+
+    async def _aquery(self, query_bundle: QueryBundle) -> RESPONSE_TYPE:
+        return await self._answer(AWAITING, query_bundle)
+
+    async def _correct(self, calls: Calls, query: QueryBundle) -> Correction:
+        nodes = await calls.either(super().retrieve, super().aretrieve, query)
+        return await calls.either(self.corrector.correct, self.corrector.acorrect, query.query_str, nodes)
+
+    async def _answer(self, calls: Calls, query: QueryBundle) -> RESPONSE_TYPE:
+        with self.callback_manager.event(CBEventType.QUERY, payload={EventPayload.QUERY_STR: query.query_str}) as event:
+            response = await self._responder.respond(calls, query, await self._correct(calls, query))
+            event.on_end(payload={EventPayload.RESPONSE: response})
+        return response
+
+
+def _synthesizer(refusal: str, **options: Any) -> BaseSynthesizer:
+    given = {name: value for name, value in options.items() if value is not None}
+    return get_response_synthesizer(**answer_templates(refusal) | given)
+
+
+def _bundle(query: QueryBundle | str) -> QueryBundle:
+    return QueryBundle(query) if isinstance(query, str) else query

@@ -1,0 +1,142 @@
+"""Corrective RAG as a node postprocessor."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from llama_index.core.bridge.pydantic import ConfigDict, PrivateAttr
+from llama_index.core.callbacks import CallbackManager, CBEventType, EventPayload
+from llama_index.core.instrumentation import get_dispatcher
+from llama_index.core.llms import LLM
+from llama_index.core.postprocessor.types import BaseNodePostprocessor
+from llama_index.core.schema import NodeWithScore, QueryBundle
+
+from llama_index_crag.assembly import Fallback, assemble, llms_in
+from llama_index_crag.calls import AWAITING, BLOCKING, Calls, finish
+from llama_index_crag.correction.carrier import DEFAULT_NOTICE, SMALL_TALK_NOTICE, notice_node
+from llama_index_crag.correction.loop import Loop
+from llama_index_crag.correction.policy import Policy
+from llama_index_crag.correction.record import Correction
+from llama_index_crag.graders import Grader
+from llama_index_crag.strips import Refiner
+from llama_index_crag.warnings_log import WarningsLog
+
+dispatcher = get_dispatcher(__name__)
+
+
+class CorrectivePostprocessor(BaseNodePostprocessor):
+    """Grades retrieved nodes, searches a fallback when they fall short, and passes on the strips that matter.
+
+    Args:
+        grader: by default `LocalGrader()`; with `llm`, a cascade from it to `LLMGrader(llm)`.
+        fallback: "tavily", a `Source`, or a list of them, tried in order. Without one nothing is searched.
+        llm: settles unsure grades (unless `grader` is given) and rewrites the search query.
+        refiner: turns trimming off, or sets a token budget.
+        policy: what to do when the evidence is Ambiguous or could not be graded.
+        notice: the text of the one node returned when no evidence is left. None returns no node; a stock engine then
+            answers "Empty Response" and loses the correction.
+    """
+
+    model_config = ConfigDict(extra="forbid")
+
+    notice: str | None = DEFAULT_NOTICE
+    # Private, so that LlamaIndex's repr and serialization never reach a key.
+    _loop: Loop = PrivateAttr()
+    _log: WarningsLog = PrivateAttr(default_factory=WarningsLog)
+
+    def __init__(
+        self,
+        grader: Grader | None = None,
+        fallback: Fallback = None,
+        llm: LLM | None = None,
+        *,
+        refiner: Refiner | None = None,
+        policy: Policy | None = None,
+        notice: str | None = DEFAULT_NOTICE,
+        callback_manager: CallbackManager | None = None,
+    ) -> None:
+        super().__init__(notice=notice)  # type: ignore[call-arg]
+        self._loop = assemble(grader, fallback, llm, refiner, policy)
+        if callback_manager is not None:
+            self.callback_manager = callback_manager
+
+    @classmethod
+    def class_name(cls) -> str:
+        return "CorrectivePostprocessor"
+
+    @property
+    def grader(self) -> Grader:
+        return self._loop.grader
+
+    def warmup(self) -> None:
+        """Download and load the grader's models now, rather than during the first query."""
+        self.grader.warmup()
+
+    @dispatcher.span
+    def correct(self, question: str, nodes: Sequence[NodeWithScore]) -> Correction:
+        """Correct one retrieval. The given nodes are left as they are."""
+        return finish(self._correct(BLOCKING, question, nodes))
+
+    @dispatcher.span
+    async def acorrect(self, question: str, nodes: Sequence[NodeWithScore]) -> Correction:
+        return await self._correct(AWAITING, question, nodes)
+
+    async def _correct(self, calls: Calls, question: str, nodes: Sequence[NodeWithScore]) -> Correction:
+        if not isinstance(question, str):
+            raise TypeError(f"The question must be a str, not {type(question).__name__}.")
+        if not question.strip():
+            raise ValueError("The question is blank, so there is nothing to grade the nodes against.")
+        nodes = list(nodes)
+        payload = {EventPayload.QUERY_STR: question, EventPayload.NODES: nodes}
+        with self.callback_manager.event(CBEventType.RERANKING, payload=payload) as event:  # type: ignore[arg-type]
+            correction = await self._loop.correct(calls, question, nodes)
+            event.on_end(payload={EventPayload.NODES: list(correction.nodes)})
+        for warning in correction.warnings:
+            self._log.warn(warning)
+        return correction
+
+    def _postprocess_nodes(
+        self, nodes: list[NodeWithScore], query_bundle: QueryBundle | None = None
+    ) -> list[NodeWithScore]:
+        return self._nodes_of(self.correct(_question_of(query_bundle), nodes))
+
+    @dispatcher.span
+    async def _apostprocess_nodes(
+        self, nodes: list[NodeWithScore], query_bundle: QueryBundle | None = None
+    ) -> list[NodeWithScore]:
+        return self._nodes_of(await self.acorrect(_question_of(query_bundle), nodes))
+
+    def _nodes_of(self, correction: Correction) -> list[NodeWithScore]:
+        if correction.nodes or self.notice is None:
+            return list(correction.nodes)
+        return [notice_node(correction, self.notice if correction.refused else SMALL_TALK_NOTICE)]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # Engines hand their callback manager to postprocessors, but not to the LLMs inside them.
+        if name == "callback_manager":
+            for llm in llms_in((self._loop.grader, self._loop.rewriter)):
+                if not llm.callback_manager.handlers:
+                    llm.callback_manager = value
+
+    # LlamaIndex's own pickling deletes what it cannot pickle from the live object, and resets private attributes.
+    def __getstate__(self) -> dict[str, Any]:
+        return {"notice": self.notice, "loop": self._loop}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        BaseNodePostprocessor.__init__(self, notice=state["notice"])  # type: ignore[call-arg]
+        self._loop = state["loop"]
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any], **kwargs: Any) -> "CorrectivePostprocessor":
+        if "grader" not in kwargs:
+            raise ValueError(
+                "to_dict() leaves out the grader, fallback and LLM, which may hold keys. Pass them again, as in "
+                "from_dict(data, grader=None, fallback='tavily'), or use pickle."
+            )
+        return super().from_dict(data, **kwargs)
+
+
+def _question_of(query_bundle: QueryBundle | None) -> str:
+    if query_bundle is None:
+        raise ValueError("CorrectivePostprocessor needs the question: pass query_str= or query_bundle=.")
+    return query_bundle.query_str
