@@ -13,7 +13,8 @@ REQUESTS = {
         Write a one-paragraph summary | What is it about? | proofread my essay | compare these two documents
         Tell me about this document | What are the conclusions of the paper? | Give me 5 key points | what is this?
         What did the author write about? | summarise the report for my boss | Summarize the main arguments
-        What are the most important points? | Résume ce document | 总结一下这篇文章 | What is the purpose of this document?
+        What are the most important points? | Résume ce document | 总结一下这篇文章
+        What is the purpose of this document?
     """,
     RequestKind.SMALL_TALK: """
         hi | Hello there! | thanks, that helps | who are you? | Good morning | thank you so much | ok | bye | 👍
@@ -42,8 +43,10 @@ REQUESTS = {
         What is the notice period in this contract? | who sang Hello? | what is a summary judgment? | what is a PDF?
         who won Roe vs Wade | How many pages does the report have? | Who is the author? | what about sesame?
         How do I translate a page in Chrome? | Who are The Who? | What is the return policy? | What is the deadline?
-        ¿Cuál es la capital de Perú? | who is the author of This Is It? | What is Hamlet about? | what is the first line?
-        Is there a test? | What is a lease? | Do all meals contain nuts? | Is the data in the report? | What is IT?
+        ¿Cuál es la capital de Perú?
+        who is the author of This Is It? | What is Hamlet about? | what is the first line?
+        Is there a test? | What is a lease? | Do all meals contain nuts? | Is the data in the report?
+        What is IT?
     """,
 }
 CASES = [
