@@ -23,11 +23,13 @@ class Answer:
 
     @classmethod
     def quoting(cls, correction: Correction) -> Self:
-        return cls("\n\n".join(map(text_of, correction.nodes)) or DEFAULT_REFUSAL, correction)
+        if correction.refused:
+            return cls(DEFAULT_REFUSAL, correction)
+        return cls("\n\n".join(map(text_of, correction.nodes)) or "Ask a question about the documents.", correction)
 
     @property
     def quoted(self) -> bool:
-        return self.model is None and not self.correction.refused
+        return self.model is None and bool(self.sources)
 
     @property
     def sources(self) -> list[dict[str, Any]]:
@@ -38,9 +40,9 @@ class Answer:
     def caveat(self) -> str:
         """Why the answer should not be taken as settled, or ""."""
         correction = self.correction
-        if correction.refused:
+        if not self.sources:
             return ""
-        if correction.request.passed_through:
+        if correction.passed_through:
             return "This request seeks no single fact, so the nearest passages were used without grading."
         if correction.ungraded:
             return "The passages could not be graded, and may not answer the question."
@@ -79,7 +81,7 @@ class Answer:
 
     def _verdict_line(self) -> str:
         correction = self.correction
-        if correction.request.passed_through and not correction.refused:
+        if correction.passed_through and not correction.refused:
             return "Verdict: not graded"
         line = f"Verdict: {correction.verdict.title()} (confidence {correction.confidence:.2f})"
         if searched := dict.fromkeys(hop.source for hop in correction.hops):

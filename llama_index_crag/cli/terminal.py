@@ -41,7 +41,7 @@ def note(text: str) -> None:
 
 
 class Progress:
-    """Shows how far work has got: on one line of a terminal, or every few seconds in a log. Quick work shows nothing."""
+    """Shows how far work has got: on one line of a terminal, or every few seconds in a log, unless it is quick."""
 
     def __init__(self, label: str, interval: float | None = None) -> None:
         self._label = label
@@ -79,7 +79,7 @@ def logging_to_stderr() -> Iterator[None]:
 def _without_keys(text: str) -> str:
     for name in _KEY_VARIABLES:
         if len(key := os.environ.get(name, "").strip()) >= _SHORTEST_KEY:
-            text = text.replace(key, "***")
+            text = text.replace(key, "[key]")
     return text
 
 

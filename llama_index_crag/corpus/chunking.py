@@ -1,4 +1,4 @@
-"""Cutting text into chunks to embed. LlamaIndex's splitter needs nltk's data, which hard-linked installs cannot load."""
+"""Cutting text into chunks. LlamaIndex's splitter needs nltk's data, which hard-linked installs cannot load."""
 
 import re
 

@@ -61,14 +61,20 @@ def _decode(data: bytes, declared: str | None) -> str:
     return _guess(data)
 
 
+def _reads_as_western(sample: str) -> bool:
+    """Accents stand alone or in pairs, no symbol stands inside a word, and control characters are rare."""
+    in_runs = sum(map(len, _FOREIGN_RUN.findall(sample)))
+    oddities = len(_SYMBOL_IN_WORD.findall(sample)) + len(_CONTROLS.findall(sample))
+    return 3 * in_runs <= len(_FOREIGN.findall(sample)) and oddities <= len(sample) // 1000
+
+
 def _guess(data: bytes) -> str:
     from charset_normalizer import from_bytes
 
     # Statistics cannot tell code pages apart by a few accents, so the commonest wins wherever it reads as Western.
     with suppress(UnicodeDecodeError):
         text = data.decode("cp1252")
-        in_runs = sum(map(len, _FOREIGN_RUN.findall(text[:_SAMPLE])))
-        if 3 * in_runs <= len(_FOREIGN.findall(text[:_SAMPLE])) and not _SYMBOL_IN_WORD.search(text[:_SAMPLE]):
+        if _reads_as_western(text[:_SAMPLE]):
             return text
     best = from_bytes(data, cp_isolation=_CANDIDATES, preemptive_behaviour=False).best()
     if best is None:

@@ -1,0 +1,132 @@
+import pytest
+
+from llama_index_crag.engine import DEFAULT_REFUSAL
+from llama_index_crag.graders import LocalGrader
+from llama_index_crag.verdict import Thresholds
+from tests.support.servers import FakeOpenAI, FakeTavily, Raw, result, tavily_error
+
+COVERED = "How long can the lentil dahl be frozen for?"
+ABSENT = "How many calories are in a slice of lemon tart?"
+
+
+def test_without_an_llm_the_best_strips_are_quoted(crag):
+    run = crag("ask", "meals", COVERED, "--explain")
+    assert run.status == 0
+    for part in ("three months", "strips are quoted", "Verdict: Correct", "Lentil dahl (lentil-dahl.md)"):
+        assert part in run.out
+    assert "courier" not in run.out
+    assert "4 new or changed" in run.err
+    again = crag("ask", "meals", COVERED)
+    assert again.err == ""
+    assert run.out.startswith(again.out) and len(run.out) > len(again.out)
+
+
+def test_a_refusal_is_not_an_error(crag):
+    run = crag("ask", "meals", ABSENT, "--json")
+    assert run.status == 0
+    assert [run.json[key] for key in ("answer", "verdict", "refused", "sources")] == [
+        DEFAULT_REFUSAL,
+        "incorrect",
+        True,
+        [],
+    ]
+
+
+def test_ambiguous_evidence_is_flagged(crag, monkeypatch):
+    monkeypatch.setattr("llama_index_crag.graders.LocalGrader", lambda: LocalGrader(thresholds=Thresholds(1, 0)))
+    assert crag("ask", "meals", COVERED).out.startswith("The evidence is only Ambiguous")
+
+
+@pytest.mark.parametrize("request_", ["Hello!", "Summarise these documents"])
+def test_a_request_that_seeks_no_fact_is_not_refused(crag, request_):
+    run = crag("ask", "meals", request_)
+    assert "Verdict: not graded" in run.out
+    assert DEFAULT_REFUSAL not in run.out
+
+
+def test_a_second_folder_fills_the_gap(crag):
+    answer = crag("ask", "meals", ABSENT, "--fallback", "suppliers", "--json").json
+    assert (answer["verdict"], answer["final_verdict"], answer["refused"]) == ("incorrect", "correct", False)
+    assert "310 calories" in answer["answer"]
+    assert (answer["sources"][0]["origin"], answer["sources"][0]["file"]) == ("suppliers/", "lemon-tart.md")
+
+
+def test_the_same_folder_as_fallback_is_ignored(crag):
+    run = crag("ask", "meals", ABSENT, "--fallback", "./meals/", "--json")
+    assert "searched already" in run.err
+    assert run.json["correction"]["hops"] == []
+
+
+def test_the_web_is_searched_and_cannot_steer_the_terminal(crag, monkeypatch):
+    monkeypatch.setenv("TAVILY_API_KEY", "tvly-test-key")
+    page = result("A slice of lemon tart has 310 calories\x1b[2J.", title="Lemon tart\x1b]0;x\x07")
+    with FakeTavily([page], faults=[tavily_error(401, "bad key tvly-test-key")]) as tavily:
+        failed, found = (crag("ask", "meals", ABSENT, "--web", "--tavily-url", tavily.url) for _ in range(2))
+    assert failed.status == 0
+    assert "Search of tavily failed" in failed.out
+    assert "tvly-test-key" not in failed.out + failed.err
+    assert "310 calories" in found.out and "https://example.org/page" in found.out
+    assert "\x1b" not in found.out
+
+
+@pytest.mark.parametrize("setting", ["--api-base", "OPENAI_API_BASE", "OPENAI_BASE_URL"])
+def test_an_unlisted_model_on_a_keyless_server_answers(crag, monkeypatch, setting):
+    with FakeOpenAI("Three months.") as server:
+        options = [setting, server.url] if setting.startswith("--") else monkeypatch.setenv(setting, server.url) or []
+        answer = crag("ask", "meals", COVERED, "--json", "--model", "qwen3:8b", *options).json
+    assert (answer["answer"], answer["model"], answer["quoted"]) == ("Three months.", "qwen3:8b", False)
+    assert server.requests[-1].body["model"] == "qwen3:8b"
+    assert "frozen for up to three months" in server.prompts[-1]
+    assert "file_digest" not in server.prompts[-1]
+
+
+def test_the_llms_own_refusal_counts(crag):
+    with FakeOpenAI(DEFAULT_REFUSAL) as server:
+        answer = crag("ask", "meals", COVERED, "--json", "--api-base", server.url).json
+    assert (answer["refused"], answer["sources"]) == (True, [])
+
+
+def test_an_llm_failure_is_one_line_without_the_key(crag, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "my-own-secret\n")
+    with FakeOpenAI(Raw(401, {"error": {"message": "Wrong key: my-own-secret"}})) as server:
+        run = crag("ask", "meals", COVERED, "--api-base", server.url)
+        assert crag("ask", "meals", COVERED, "--api-base", server.url, "--no-llm").status == 0
+    assert server.requests[-1].headers["authorization"] == "Bearer my-own-secret"
+    assert (run.status, run.out) == (1, "")
+    assert run.err.splitlines()[-1].startswith("crag: error: The LLM failed")
+    assert "my-own-secret" not in run.err
+
+
+def test_a_qdrant_servers_failure_is_explained(crag):
+    with FakeTavily() as server:  # It answers Qdrant's first request, a GET, with 501.
+        run = crag("ask", "meals", COVERED, "--qdrant-url", server.url)
+    assert run.status == 1
+    assert "The Qdrant server failed" in run.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["absent", COVERED], "does not exist"),
+        (["meals", COVERED, "--fallback", "absent"], "does not exist"),
+        (["meals", COVERED, "--web"], "TAVILY_API_KEY"),
+        (["meals", COVERED, "--model", "gpt-4o"], "OPENAI_API_KEY"),
+    ],
+)
+def test_bad_settings_fail_before_indexing(crag, tmp_path, arguments, cause):
+    run = crag("ask", *arguments)
+    assert (run.status, run.out, run.err.count("\n")) == (1, "", 1)
+    assert cause in run.err
+    assert not (tmp_path / "indexes").exists()
+
+
+def test_skipped_files_are_named(crag, tmp_path):
+    (folder := tmp_path / "docs").mkdir()
+    (folder / "broken.pdf").write_text("not a PDF")
+    run = crag("ask", folder, COVERED)
+    assert run.status == 1
+    assert "broken.pdf: it is damaged" in run.err and "no readable" in run.err
+    (folder / "Dahl sheet.TXT").write_text("The lentil dahl can be frozen for three months.", encoding="utf-16")
+    answer = crag("ask", folder, COVERED, "--json").json
+    assert "three months" in answer["answer"]
+    assert [item["name"] for item in answer["skipped"]] == ["broken.pdf"]

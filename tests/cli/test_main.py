@@ -1,0 +1,36 @@
+import subprocess
+import sys
+
+import pytest
+
+from llama_index_crag.cli import COMMANDS
+from llama_index_crag.folders import cache_dir
+
+
+@pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)])
+def test_help_imports_nothing_heavy(command):
+    arguments = [sys.executable, "-X", "importtime", "-m", "llama_index_crag", *command, "--help"]
+    run = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in run.stderr.splitlines()}
+    assert run.stdout.startswith("usage: crag")
+    assert "argparse" in imported
+    assert not imported & {"llama_index", "numpy", "onnxruntime", "openai", "pydantic", "pypdf", "qdrant_client"}
+
+
+@pytest.mark.parametrize("arguments", [[" "], ["Why?", "--top-k", "0"], ["Why?", "--api-base", "no-scheme"]])
+def test_bad_usage_exits_with_2(crag, arguments):
+    with pytest.raises(SystemExit, match="2"):
+        crag("ask", "meals", *arguments)
+
+
+def test_a_missing_extra_is_named(crag, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pypdf", None)
+    run = crag("ask", "meals", "Why?")
+    assert run.status == 1
+    assert 'pip install "llama-index-crag[cli]"' in run.err
+
+
+def test_download_says_where_the_models_are(crag):
+    run = crag("download")
+    assert (run.status, run.out) == (0, f"The models are ready in {cache_dir()}\n")
+    assert len(list(cache_dir().rglob("*.onnx"))) >= 3

@@ -1,0 +1,30 @@
+import io
+import json
+import logging
+
+from llama_index_crag.cli import terminal
+
+
+def test_control_sequences_are_defused():
+    assert terminal.safe("a\x1b[2J\x9b1m\r\u202eb\n\tc") == "a�[2J�1m��b\n\tc"
+
+
+def test_a_narrow_stdout_does_not_crash(monkeypatch):
+    monkeypatch.setattr("sys.stdout", stdout := io.TextIOWrapper(io.BytesIO(), encoding="cp1252"))
+    terminal.show("£4 豆")
+    terminal.show_json({"answer": "豆"})
+    line, rest = stdout.buffer.getvalue().decode("cp1252").split("\n", 1)
+    assert (line.strip(), json.loads(rest)) == ("£4 ?", {"answer": "豆"})
+
+
+def test_logged_warnings_are_one_safe_line(capsys, monkeypatch):
+    monkeypatch.setenv("TAVILY_API_KEY", "my-own-secret")
+    with terminal.logging_to_stderr():
+        logging.getLogger("any").warning("bad\nkey my-own-secret\x07")
+    assert capsys.readouterr() == ("", "Warning: bad key [key]�\n")
+
+
+def test_only_long_work_shows_progress(capsys):
+    terminal.Progress("Indexing", interval=3600)("a.txt", 0, 4)
+    terminal.Progress("Indexing", interval=0)("b.txt", 1, 4)
+    assert capsys.readouterr() == ("", "Indexing 25% (2 of 4) b.txt\n")
