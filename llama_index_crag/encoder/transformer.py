@@ -1,9 +1,11 @@
 """BERT, RoBERTa, XLM-RoBERTa and ELECTRA as one ONNX graph, for one unpadded sequence a run."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from onnx import TensorProto
 
 from llama_index_crag.encoder.checkpoint import Floats, Tensors
@@ -12,6 +14,7 @@ from llama_index_crag.encoder.spec import ModelSpec
 
 _FAMILIES = ("bert", "roberta", "xlm-roberta", "electra")
 _ACTIVATIONS = {"gelu": "Gelu", "gelu_new": "FastGelu", "gelu_pytorch_tanh": "FastGelu", "relu": "Relu"}
+_OUTLIERS = 8
 
 
 def check(config: Mapping[str, Any]) -> None:
@@ -102,7 +105,24 @@ class Transformer:
         if not self._int8:
             return self._exact(value, *names)
         weight, bias = self._parameters(*names)
-        return self._graph.op("DynamicQuantizeMatMul", value, *quantize(weight), "", bias)
+        op = self._graph.op
+        if self._head != "answer":
+            return op("DynamicQuantizeMatMul", value, *quantize(weight), "", bias)
+        # A reader's logits are sensitive to rounding, so its outlying channels bypass int8.
+        ordinary = np.ones(len(weight), np.float32)
+        ordinary[self._outliers] = 0
+        rounded = op("DynamicQuantizeMatMul", op("Mul", value, ordinary), *quantize(weight), "", bias)
+        return op("Add", rounded, op("MatMul", op("Gather", value, self._outliers, axis=2), weight[self._outliers]))
+
+    @cached_property
+    def _outliers(self) -> NDArray[np.int64]:
+        """The few hidden channels whose values dwarf the rest. Unusual layer norm parameters give them away."""
+        oddness = np.zeros(self._config["hidden_size"])
+        for i in range(self._config["num_hidden_layers"]):
+            for norm in (f"encoder.layer.{i}.attention.output.LayerNorm", f"encoder.layer.{i}.output.LayerNorm"):
+                weight = self._tensors[f"{norm}.weight"]
+                oddness += np.abs(weight - np.median(weight)) + np.abs(self._tensors[f"{norm}.bias"])
+        return np.argsort(-oddness)[:_OUTLIERS].astype(np.int64)
 
     def _dense_by_token(self, value: str, name: str) -> str:
         """A linear layer after an activation, where a few tokens have huge values.

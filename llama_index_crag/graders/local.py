@@ -1,7 +1,6 @@
 """The default grader: two small models on the CPU."""
 
 import os
-import re
 from collections.abc import Sequence
 
 from llama_index.core.schema import NodeWithScore
@@ -15,6 +14,7 @@ from llama_index_crag.nodes import text_of, title_of
 from llama_index_crag.request import RequestKind, read_request
 from llama_index_crag.strips import Passage
 from llama_index_crag.verdict import Thresholds
+from llama_index_crag.words import content_words
 
 _MAX_SUBJECTS = 8
 _MAX_QUOTE = 60
@@ -69,10 +69,10 @@ class LocalGrader(Grader):
         return [_fact_grade(text, logits[i], read.get(i)) for i, text in enumerate(texts)]
 
     def _grade_subjects(self, model: Model, subjects: Sequence[str], texts: Sequence[Text]) -> list[Grade]:
-        words = [_words(f"{text.title} {text.body}") for text in texts]
+        words = [set(content_words(f"{text.title} {text.body}")) for text in texts]
         logits = {subject: relevance(model, subject, texts) for subject in subjects}
         scores = {
-            subject: [subject_score(logit, _mentioned(subject, held)) for logit, held in zip(row, words, strict=True)]
+            subject: [subject_score(logit, _mentions(subject, held)) for logit, held in zip(row, words, strict=True)]
             for subject, row in logits.items()
         }
         low, high = self.thresholds.incorrect, self.thresholds.correct
@@ -115,13 +115,9 @@ def _fact_grade(text: Text, logit: float, answer: Answer | None) -> Grade:
     return Grade(fact_score(signals), reason, answer=span, signals=signals)
 
 
-def _words(text: str) -> set[str]:
-    return {word.removesuffix("s") for word in re.findall(r"\w+", text.casefold())}
-
-
-def _mentioned(subject: str, words: set[str]) -> float:
-    wanted = _words(subject) - {"the", "a", "an", "of", "in", "and", ""}
-    return len(wanted & words) / len(wanted) if wanted else 0.0
+def _mentions(subject: str, words: set[str]) -> bool:
+    wanted = set(content_words(subject))
+    return bool(wanted) and wanted <= words
 
 
 def _quote(text: str) -> str:

@@ -23,10 +23,10 @@ def fact_score(signals: Mapping[str, float]) -> float:
     return to_score(_RELEVANCE_WEIGHT * signals["relevance"] + (1 - _RELEVANCE_WEIGHT) * margin)
 
 
-def subject_score(relevance: float, mentioned: float) -> float:
-    """Whether a node is about a subject, from the cross-encoder and the share of the subject's words that it holds."""
+def subject_score(relevance: float, mentioned: bool) -> float:
+    """Whether a node is about a subject, from the cross-encoder and whether it holds all of the subject's words."""
     score = to_score(relevance + _SUBJECT_SHIFT)
-    return max(score, 0.75) if mentioned == 1 else score
+    return max(score, 0.75) if mentioned else score
 
 
 def strip_score(relevance: float, best: float) -> float:

@@ -1,0 +1,58 @@
+"""Rewrite tests/encoder/reference.json from the original checkpoints. Needs torch and transformers.
+
+Run it from the repository's root: python benchmarks/reference_logits.py
+"""
+
+import json
+import runpy
+from pathlib import Path
+
+import torch
+from transformers import AutoModel, AutoModelForQuestionAnswering, AutoModelForSequenceClassification, AutoTokenizer
+
+SPEC = runpy.run_path("llama_index_crag/encoder/spec.py")
+PAIRS = [
+    ("How long is the soup heated?", "Pierce the film and heat the soup for four minutes. Stir it, then serve."),
+    ("How long is the soup heated?", "The soup keeps for three days in a fridge, and must not be frozen twice."),
+    ("Who signs off refunds over £200?", "Refunds above £200 need the duty manager's approval.\n\nKeep the receipt."),
+    ("When does the café open?", "The ferry to the island (12.5 km) leaves at 07:40, weather permitting."),
+    ("Is the bridge open to bicycles?", "Cyclists may cross the bridge at any hour,  but lorries are banned."),
+]
+
+
+def outputs(name, kind, texts):
+    revision = SPEC["ModelSpec"](name, "embedding").revision
+    tokenizer, model = (loader.from_pretrained(name, revision=revision) for loader in (AutoTokenizer, kind))
+    for text in texts:
+        encoded = tokenizer(*([part] for part in text), return_tensors="pt")
+        with torch.no_grad():
+            yield encoded.input_ids[0].tolist(), model.eval()(**encoded)
+
+
+def case(texts, ids, values):
+    return {"texts": texts, "ids": ids, "values": [round(value, 4) for value in values.flatten().tolist()]}
+
+
+def main():
+    singles = [pair[1:] for pair in PAIRS[1:3]]
+    jobs = {
+        "classification": ("CROSS_ENCODER", AutoModelForSequenceClassification, PAIRS, lambda out: out.logits),
+        "answer": (
+            "READER",
+            AutoModelForQuestionAnswering,
+            PAIRS,
+            lambda out: torch.stack([out.start_logits, out.end_logits], -1),
+        ),
+        "embedding": ("EMBEDDER", AutoModel, singles, lambda out: out.last_hidden_state.mean(1)),
+    }
+    reference = {
+        head: [
+            case(text, ids, pick(out)) for text, (ids, out) in zip(texts, outputs(SPEC[key], kind, texts), strict=True)
+        ]
+        for head, (key, kind, texts, pick) in jobs.items()
+    }
+    Path("tests/encoder/reference.json").write_text(json.dumps(reference) + "\n", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from llama_index_crag.encoder import model as models
+from llama_index_crag.encoder.cache import converted, entry_of
+from llama_index_crag.encoder.model import Model, load
+from llama_index_crag.encoder.pairs import Text, relevance
+from llama_index_crag.encoder.spec import EMBEDDER, ModelSpec
+from llama_index_crag.errors import ModelError
+from tests.support.checkpoints import tokenizer_file, write_checkpoint
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return tokenizer_file()
+
+
+@pytest.fixture
+def spec(tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setenv("CRAG_CACHE_DIR", str(tmp_path / "cache"))
+    return write_checkpoint(tmp_path / "my model", tokenizer)
+
+
+def logit(spec):
+    return relevance(Model(converted(spec)), "why? " * 50, [Text("because of the rain " * 40, "Weather")])[0]
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta", "electra"])
+def test_half_precision_checkpoints_read_like_full_ones(spec, tokenizer, tmp_path, family):
+    specs = [write_checkpoint(tmp_path / t, tokenizer, family=family, dtype=t) for t in ("F32", "F16", "BF16")]
+    assert len({logit(each) for each in specs}) == 1
+
+
+def test_the_manifest_keeps_its_format(spec):
+    manifest = json.loads((converted(spec) / "manifest.json").read_text())
+    assert (manifest["format"], set(manifest)) == (1, {"format", "source", "crc32"})
+    assert set(manifest["crc32"]) == {"model.onnx", "weights.bin", "tokenizer.json", "settings.json"}
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "weights.bin", "tokenizer.json", "manifest.json"])
+def test_a_damaged_entry_is_rebuilt(spec, name):
+    before = logit(spec)
+    path = entry_of(spec) / name
+    path.write_bytes(bytes(path.stat().st_size))
+    assert logit(spec) == before
+
+
+def test_a_changed_folder_is_converted_again(spec, tokenizer):
+    before = logit(spec)
+    write_checkpoint(Path(spec.source), tokenizer, seed=1)
+    assert logit(spec) != before
+
+
+def test_a_hit_writes_nothing(spec):
+    entry = converted(spec)
+    Path(f"{entry}.lock").unlink(missing_ok=True)
+    before = {path: path.stat().st_mtime_ns for path in entry.parent.rglob("*")}
+    logit(spec)
+    assert {path: path.stat().st_mtime_ns for path in entry.parent.rglob("*")} == before
+
+
+def test_a_cache_that_cannot_be_written_only_warns(spec, tmp_path, monkeypatch, caplog):
+    expected = logit(spec)
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("CRAG_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    assert logit(spec) == expected
+    assert "CRAG_CACHE_DIR" in caplog.text
+
+
+def start(spec, then=""):
+    imports = "from llama_index_crag.encoder.model import ModelSpec, load"
+    code = f"import sys; {imports}; load({spec!r}); {then}"
+    return subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True)
+
+
+def test_one_of_several_workers_converts(spec):
+    workers = [start(spec, "print('onnx' in sys.modules)") for _ in range(3)]
+    assert sorted(worker.communicate()[0].strip() for worker in workers) == ["False", "False", "True"]
+
+
+def test_a_filled_cache_needs_neither_the_hub_nor_onnx():
+    spec = ModelSpec(EMBEDDER, "embedding")
+    converted(spec)
+    worker = start(spec, "print([name for name in ('onnx', 'huggingface_hub', 'torch') if name in sys.modules])")
+    assert worker.communicate()[0].strip() == "[]"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("config.json", '{"model_type": "gpt2"}', "model_type is 'gpt2'"),
+        ("config.json", '{"model_type": "bert"}', "lacks 'num_hidden_layers'"),
+        ("model.safetensors", "version 1, oid sha256", "not a safetensors file"),
+    ],
+)
+def test_a_bad_checkpoint_is_explained(spec, name, content, message):
+    Path(spec.source, name).write_text(content)
+    with pytest.raises(ModelError, match=message):
+        load(spec)
+    assert not entry_of(spec).exists()
+
+
+def test_a_missing_head_is_explained(spec):
+    with pytest.raises(ModelError, match="no question answering head"):
+        load(replace(spec, head="answer"))
+
+
+@pytest.mark.parametrize("how", ["wait", "ask"])
+def test_a_failure_is_not_retried_at_once(spec, tokenizer, tmp_path, monkeypatch, how):
+    late = ModelSpec.of(tmp_path / "late", "classification")
+    for _ in range(2):
+        with pytest.raises(ModelError, match="does not exist"):
+            load(late)
+        write_checkpoint(tmp_path / "late", tokenizer)
+    if how == "wait":
+        now = models.time.monotonic
+        monkeypatch.setattr(models.time, "monotonic", lambda: now() + 31)
+    assert load(late, retry=how == "ask")[0] is load(late)[0]

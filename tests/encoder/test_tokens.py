@@ -1,0 +1,23 @@
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llama_index_crag.encoder.model import load
+from llama_index_crag.encoder.spec import CROSS_ENCODER, READER, ModelSpec
+from llama_index_crag.encoder.tokens import windows
+
+
+@given(st.integers(0, 5000), st.integers(2, 500), st.integers(0, 128))
+def test_windows_fit_overlap_and_cover(count, size, overlap):
+    parts = windows(count, size, overlap)
+    assert (parts[0].start, parts[-1].stop) == (0, count)
+    assert all(0 <= part.stop - part.start <= size for part in parts)
+    assert all(a.stop - b.start >= min(overlap, size // 2) for a, b in pairwise(parts))
+
+
+@pytest.mark.parametrize("spec", [ModelSpec(CROSS_ENCODER, "classification"), ModelSpec(READER, "answer")])
+def test_a_separator_in_text_stays_text(spec):
+    tokenizer = load(spec)[0].tokenizer
+    assert not set(tokenizer.single([]).ids) & set(tokenizer.encode("[CLS] a [SEP] <s> b </s>").ids)

@@ -1,0 +1,40 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from llama_index_crag.encoder.convert import convert
+from llama_index_crag.encoder.graph import quantize
+from llama_index_crag.encoder.model import Model, load
+from llama_index_crag.encoder.spec import CROSS_ENCODER, EMBEDDER, READER, ModelSpec
+
+REFERENCE = json.loads(Path(__file__).with_name("reference.json").read_text())
+
+
+@pytest.mark.parametrize("precision", ["float32", "int8"])
+@pytest.mark.parametrize(
+    ("name", "head", "int8_error"),
+    [(CROSS_ENCODER, "classification", 0.5), (READER, "answer", 1.5), (EMBEDDER, "embedding", 0.12)],
+)
+def test_outputs_match_the_original_checkpoint(name, head, int8_error, precision, tmp_path):
+    spec = ModelSpec(name, head, precision)
+    if precision == "int8":
+        (model,) = load(spec)
+    else:
+        convert(spec, tmp_path)
+        model = Model(tmp_path)
+    for case in REFERENCE[head]:
+        parts = [model.tokenizer.encode(text).ids for text in case["texts"]]
+        sequence = model.tokenizer.pair(*parts) if len(parts) == 2 else model.tokenizer.single(*parts)
+        assert sequence.ids == case["ids"]
+        error = np.abs(model.run([sequence])[0].ravel() - case["values"]).max()
+        assert error < (int8_error if precision == "int8" else 0.002)
+
+
+def test_no_pair_of_weights_can_saturate_sixteen_bits():
+    weight = np.random.default_rng(0).normal(size=(65, 40)).astype(np.float32)
+    weight[:, 0], weight[:, 1] = 1, 0
+    rounded, scale = quantize(weight)
+    assert np.abs(rounded[:-1:2].astype(int) + rounded[1::2]).max() * 255 < 2**15
+    assert (np.abs(rounded * scale - weight) <= scale * 0.501).all()
