@@ -8,7 +8,7 @@ from llama_index_crag.encoder.embedding import LocalEmbedding
 
 QUESTIONS = {
     "The sheets cover this": "How long can the lentil dahl be frozen for?",
-    "They have only a near miss": "Where is the haddock in the fish pie caught?",
+    "They have only a near miss": "How long should the lentil dahl go in the oven?",
     "This product is absent": "How many calories are in a slice of lemon tart?",
 }
 

@@ -19,6 +19,7 @@ _CODE_PAGES = [f"cp{n}" for n in (1252, 1250, 1251, 1253, 1254, 1255, 1256, 1257
 _CANDIDATES = [*_CODE_PAGES, "gb18030", "euc_jp", "koi8_r", "utf_16_le", "utf_16_be"]
 _SAMPLE = 65_536
 _CONTROLS = re.compile(r"[\x00-\x08\x0e-\x1f\x7f-\x9f]")
+_COLOURS = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")  # as in text saved from a terminal
 _INVISIBLE = re.compile(r"[\ufeff\u200b\u00ad\ud800-\udfff]")
 _BREAKS = re.compile(r"\r\r\n|\r\n|[\r\x0b\x0c\x85\u2028\u2029]")
 _FOREIGN_RUN = re.compile(r"[^\x00-\x7f]{3,}")
@@ -28,7 +29,7 @@ _SYMBOL_IN_WORD = re.compile(r"[^\W\d_][\xa1-\xac\xae-\xb3\xb6\xb8-\xbf][^\W\d_]
 
 def decode(data: bytes, declared: str | None = None) -> str:
     """Decode by the byte order mark, else as UTF-8, else by the `declared` charset, else by the likeliest code page."""
-    text = _decode(data, declared).rstrip("\0")
+    text = _COLOURS.sub("", _decode(data, declared).rstrip("\0"))
     if len(_CONTROLS.findall(text[:_SAMPLE])) > 2 + min(len(text), _SAMPLE) // 20:
         raise UnreadableError("it is binary, not text")
     return tidy(text)

@@ -86,7 +86,7 @@ def find_files(folder: Path) -> tuple[list[File], list[Skipped]]:
             if stat.S_ISDIR(mode):
                 real = path.resolve()
                 if real in seen or (path.is_symlink() and (real.is_relative_to(folder) or real in folder.parents)):
-                    skipped.append(Skipped(name, "it links back to a folder that is already read"))
+                    skipped.append(Skipped(name, "it links to a folder inside or above those being read"))
                 else:
                     seen.add(real)
                     pending.append(path)

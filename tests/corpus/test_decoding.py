@@ -40,7 +40,7 @@ def test_a_wrong_declaration_is_overruled(declared):
 
 
 def test_control_characters_are_removed():
-    assert decode(b"Dahl \x1b[2Jis vegan.\x1a") == "Dahl [2Jis vegan."
+    assert decode(b"\x1b[32mDahl\x1b[0m \x1b[2Jis \x1b[1;31mvegan\x1b[0m.\x1a") == "Dahl is vegan."
 
 
 @pytest.mark.parametrize("data", [random.Random(1).randbytes(4000), b"\x89PNG\r\n\x1a\n" + bytes(range(32)) * 20])
