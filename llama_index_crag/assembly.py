@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+from llama_index.core.base.llms.base import BaseLLM
 from llama_index.core.llms import LLM
 
 from llama_index_crag.correction.loop import Loop
@@ -35,7 +36,7 @@ def assemble(
     )
 
 
-def llms_in(part: object) -> Iterator[LLM]:
+def llms_in(part: object) -> Iterator[BaseLLM]:
     """The LLMs that graders hold, however they are nested."""
     if isinstance(part, LLMCaller):
         yield part.llm

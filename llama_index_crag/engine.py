@@ -145,7 +145,8 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
 
 def _synthesizer(refusal: str, **options: Any) -> BaseSynthesizer:
     given = {name: value for name, value in options.items() if value is not None}
-    return get_response_synthesizer(**answer_templates(refusal) | given)
+    templates: dict[str, Any] = answer_templates(refusal)
+    return get_response_synthesizer(**templates | given)
 
 
 def _bundle(query: QueryBundle | str) -> QueryBundle:

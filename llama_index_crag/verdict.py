@@ -19,7 +19,7 @@ class Verdict(StrEnum):
 
 @dataclass(frozen=True)
 class Thresholds:
-    """A score of at least `correct` is Correct, one below `incorrect` is Incorrect. Equal values give a two-way gate."""
+    """A score of at least `correct` is Correct, one below `incorrect` is Incorrect. Equal ones give a two-way gate."""
 
     correct: float = 0.7
     incorrect: float = 0.3

@@ -4,7 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from llama_index.core import MockEmbedding, PromptTemplate, StorageContext, SummaryIndex, VectorStoreIndex
+from llama_index.core import MockEmbedding, PromptTemplate, Settings, StorageContext, SummaryIndex, VectorStoreIndex
 from llama_index.core.base.response.schema import AsyncStreamingResponse, PydanticResponse, Response, StreamingResponse
 from llama_index.core.callbacks import CallbackManager, CBEventType, LlamaDebugHandler
 from llama_index.core.instrumentation import get_dispatcher
@@ -32,6 +32,12 @@ class Allergens(BaseModel):
     """What a meal contains."""
 
     allergens: list[str]
+
+
+@pytest.fixture(autouse=True)
+def default_llm(monkeypatch):
+    """LlamaIndex looks for a default LLM even in the response modes that use none."""
+    monkeypatch.setattr(Settings, "_llm", ScriptedLLM())
 
 
 def index_of(*texts, **options):
@@ -84,10 +90,10 @@ def test_output_cls(mode):
 
 
 @pytest.mark.parametrize("streaming", [False, True])
-@pytest.mark.parametrize("reply", [DEFAULT_REFUSAL, ""])
+@pytest.mark.parametrize("reply", [DEFAULT_REFUSAL, " "])
 def test_the_generators_refusal_or_silence_is_a_refusal(mode, streaming, reply):
     response, text = ask(mode, engine_of(GOOD, llm=ScriptedLLM(reply), streaming=streaming), QUESTION)
-    assert (text, correction_of(response).refused) == (DEFAULT_REFUSAL, True)
+    assert (text.strip(), correction_of(response).refused) == (DEFAULT_REFUSAL, True)
     assert correction_of(response).verdict is Verdict.CORRECT
 
 
@@ -111,6 +117,13 @@ def test_multimodal_synthesis_gets_the_image_and_the_rules(mode, response_mode):
     assert all(DEFAULT_REFUSAL in prompt for prompt in server.prompts)
     assert GOOD in server.prompts[0]
     assert "image_url" in json.dumps(server.requests[-1].body)
+
+
+def test_empty_response_never_reaches_the_user(mode):
+    response, text = ask(mode, engine_of(GOOD, llm=ScriptedLLM("")), QUESTION)
+    assert (text, correction_of(response).warnings) == (DEFAULT_REFUSAL, ("The generator gave no answer.",))
+    _, text = ask(mode, engine_of(GOOD, llm=ScriptedLLM(""), response_mode="accumulate"), QUESTION)
+    assert text == f"Response 1: {DEFAULT_REFUSAL}"
 
 
 def test_a_users_template_wins():
