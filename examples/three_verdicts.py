@@ -7,8 +7,8 @@ from llama_index_crag.corpus.index import open_folders
 from llama_index_crag.encoder.embedding import LocalEmbedding
 
 QUESTIONS = {
-    "The sheets cover this": "How long can the lentil dahl be frozen for?",
-    "They have only a near miss": "How long should the lentil dahl go in the oven?",
+    "The sheets cover this": "Does the lentil dahl contain sesame?",
+    "They come close, but never say": "Do you deliver on Saturdays?",
     "This product is absent": "How many calories are in a slice of lemon tart?",
 }
 

@@ -32,7 +32,7 @@ def openai(monkeypatch):
 def test_three_verdicts(run):
     out = run("three_verdicts.py")
     assert re.findall(r"^== (\w+)", out, re.MULTILINE) == ["Correct", "Ambiguous", "Incorrect"]
-    assert "three months" in out
+    assert "contains sesame and mustard" in out
 
 
 def test_postprocessor(run, openai):
