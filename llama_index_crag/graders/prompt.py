@@ -15,7 +15,7 @@ OPENING = "Grade each passage for the question below."
 _FACT = """Score whether the passage ANSWERS the question, from 0 to 1. Being on the topic is not enough.
 1: it states the answer (a stated "no" is an answer). 0.5: it gives a part of it, or one step towards it.
 0: it does not, or it is about another product, person, place or time."""
-_BROAD = """The question is a broad request. Score how RELEVANT the passage is to the subject that it names, from 0 to 1.
+_BROAD = """The question is a broad request. Score how RELEVANT the passage is to its subject, from 0 to 1.
 1: it is about that subject, or one of them. 0.5: it only mentions it. 0: it is about something else."""
 # The sample is not a readable grade, so a model that repeats it has graded nothing.
 _FORMAT = """Reply with JSON only, with one entry for every passage:

@@ -1,5 +1,6 @@
 """A scripted LLM, and replies that fit this package's prompts."""
 
+import asyncio
 import json
 import re
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from llama_index.core.llms import CompletionResponse, CustomLLM, LLMMetadata
 from llama_index.core.llms.callbacks import llm_completion_callback
 from pydantic import Field
+
+from llama_index_crag.calls import AWAITING, BLOCKING, finish
 
 
 class ScriptedLLM(CustomLLM):
@@ -91,3 +94,8 @@ def script(rule, answer="The answer.", query=None):
         return answer(prompt) if callable(answer) else answer
 
     return reply
+
+
+def run(mode, work):
+    """Run `work(calls)`, a coroutine written for either mode, in the mode of the `call` fixture."""
+    return finish(work(BLOCKING)) if mode == "sync" else asyncio.run(work(AWAITING))
