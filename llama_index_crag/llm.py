@@ -141,7 +141,7 @@ def _has_loop_bound_client(llm: Any) -> bool:
 def _awaits(method: Any) -> bool:
     """Whether an `async def` ever awaits. One that does not, like `CustomLLM`'s, blocks the loop while it runs."""
     # LlamaIndex sets `__wrapped__ = True` as a mere flag.
-    method = inspect.unwrap(method, stop=lambda wrapper: not callable(wrapper.__wrapped__))
+    method = inspect.unwrap(method, stop=lambda wrapper: not callable(getattr(wrapper, "__wrapped__", None)))
     if not inspect.isfunction(method):
         return True
     # LlamaIndex's callback decorators keep the method that they wrap in a closure, as `f`.
