@@ -24,10 +24,10 @@ SHEETS = {
     "Delivery and refunds": (MEALS / "delivery.txt").read_text(encoding="utf-8"),
 }
 COVERED = "How long can the lentil dahl be frozen for?"
-NEAR_MISS = "Where is the haddock in the fish pie caught?"
+NEAR_MISS = "Do you deliver on Saturdays?"
 ABSENT = "How many calories are in a slice of lemon tart?"
 WEB = [
-    result("The haddock in the fish pie is caught off Iceland.", "Haddock", "https://example.org/haddock"),
+    result("Yes, we deliver on Saturdays, until noon.", "Weekends", "https://example.org/weekends"),
     result("A slice of lemon tart has 310 calories. Subscribe to our letter.", "Tart", "https://example.org/tart"),
 ]
 
@@ -44,7 +44,7 @@ def index(mode):
 
 @pytest.fixture
 def openai():
-    reply = script(lambda text: "Iceland" in text or "310" in text, answer="An answer.")
+    reply = script(lambda text: "noon" in text or "310" in text, answer="An answer.")
     with FakeOpenAI(lambda request: reply(request.prompt)) as server:
         yield server
 
@@ -56,7 +56,7 @@ def test_all_three_verdicts(mode, index, openai, streaming):
         engine = CorrectiveQueryEngine.from_index(index, fallback=tavily.source(), **options)
         for question, verdict, evidence, searches in [
             (COVERED, Verdict.CORRECT, "three months", 0),
-            (NEAR_MISS, Verdict.AMBIGUOUS, "Iceland", 1),
+            (NEAR_MISS, Verdict.AMBIGUOUS, "noon", 1),
             (ABSENT, Verdict.INCORRECT, "310 calories", 2),
         ]:
             response, text = ask(mode, engine, question)
@@ -64,7 +64,8 @@ def test_all_three_verdicts(mode, index, openai, streaming):
             assert (text, correction.verdict, correction.final_verdict) == ("An answer.", verdict, Verdict.CORRECT)
             assert len(tavily.requests) == searches
             assert evidence in openai.prompts[-1]
-            assert "courier" not in openai.prompts[-1]
+            assert "Subscribe" not in openai.prompts[-1]
+            assert "microwave" not in openai.prompts[-1]
     assert len(openai.requests) == 3
     assert [n.metadata["url"] for n in response.source_nodes] == ["https://example.org/tart"]
 
