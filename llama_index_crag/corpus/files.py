@@ -52,6 +52,8 @@ class File:
 
 def resolve_folder(folder: str | Path) -> Path:
     """The folder's one true path, however it was named."""
+    if folder == "":  # As from an unset shell variable. `Path` would take it for the current folder.
+        raise CorpusError('The folder\'s name is empty; use "." for the current folder.')
     path = Path(os.path.realpath(Path(folder).expanduser()))
     if not path.is_dir():
         problem = "is a file; name the folder that holds it" if path.exists() else "does not exist; check the path"

@@ -14,6 +14,8 @@ _BLOCKS = _HEADINGS | {
     *("p", "div", "section", "article", "header", "footer", "main", "aside", "blockquote", "address", "hr"),
     *("dl", "dt", "dd", "figure", "figcaption", "caption", "details", "summary", "form", "fieldset", "center"),
 }
+_STRUCK = frozenset({"del", "s", "strike"})
+_EXPONENT = re.compile(r"[-+−]?\d")
 _MAX_SPAN = 50
 _MAX_INDENT = 8
 
@@ -44,6 +46,9 @@ class _Page(HTMLParser):
         self._rows = 0
         self._cells = 0  # in the open row
         self._spare = 0  # further columns that the open cell spans
+        self._tall: tuple[int, int, int] | None = None  # an open cell that spans rows: column, last row, first part
+        self._above: dict[int, tuple[int, str]] = {}  # by column: the last row that such a cell covers, and its text
+        self._raised = False
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         if tag in _UNSEEN:
@@ -51,7 +56,11 @@ class _Page(HTMLParser):
         elif self._unseen:
             return
         elif tag in ("td", "th"):
-            self._start_cell(_number(dict(attrs).get("colspan")))
+            self._start_cell(_number(dict(attrs).get("colspan")), _number(dict(attrs).get("rowspan")))
+        elif tag == "sup":
+            self._raised = True
+        elif tag in _STRUCK:
+            self._marker += "~~"
         elif tag in ("ul", "ol"):
             self._separate("\n" if self._lists else "\n\n")
             self._lists.append(_number(dict(attrs).get("start")) if tag == "ol" else None)
@@ -71,6 +80,13 @@ class _Page(HTMLParser):
         if self._unseen:
             if tag == self._unseen[-1]:
                 self._unseen.pop()
+        elif tag == "sup":
+            self._raised = False
+        elif tag in _STRUCK:
+            if self._marker.endswith("~~"):
+                self._marker = self._marker.removesuffix("~~")
+            else:
+                self.parts.append("~~")
         elif tag in ("ul", "ol"):
             del self._lists[-1:]
             self._marker = ""
@@ -92,6 +108,9 @@ class _Page(HTMLParser):
             self._write(data)
         else:
             text = _SPACE.sub(" ", data)
+            if self._raised and _EXPONENT.match(text):
+                text = "^" + text
+            self._raised = False
             if text.startswith(" "):
                 self._separate(" ")
             if text.strip():
@@ -108,6 +127,7 @@ class _Page(HTMLParser):
         elif tag == "table":
             self._end_row()
             self._rows = 0
+            self._above.clear()
             self._separate("\n\n")
         elif tag in _BLOCKS or tag == "pre":
             self._separate(" " if self._lists and not self._marker and tag == "p" else "\n" if self._lists else "\n\n")
@@ -120,7 +140,26 @@ class _Page(HTMLParser):
         indent = "" if self._cells else "  " * min(len(self._lists) - 1, _MAX_INDENT)
         self._marker = indent + ("- " if number is None else f"{number}. ")
 
-    def _start_cell(self, span: int) -> None:
+    def _start_cell(self, columns: int, rows: int) -> None:
+        self._repeat_tall_cells()
+        column = self._cells
+        self._open_cell(columns)
+        if rows > 1:
+            self._tall = (column, self._rows + min(rows, _MAX_SPAN) - 1, len(self.parts))
+
+    def _repeat_tall_cells(self) -> None:
+        """Write a cell that spans rows in each of them, or the cells after it would fall under the wrong headers."""
+        if self._tall:
+            column, last, first = self._tall
+            text = "".join(self.parts[first:]).strip()
+            self._above |= {at: (last, text if at == column else "") for at in range(column, self._cells)}
+            self._tall = None
+        while (cell := self._above.get(self._cells)) and cell[0] >= self._rows:
+            self._open_cell(1)
+            if cell[1]:
+                self._write(cell[1])
+
+    def _open_cell(self, span: int) -> None:
         if self._cells:
             self._gap = " "
         else:
@@ -132,6 +171,7 @@ class _Page(HTMLParser):
 
     def _end_row(self) -> None:
         if self._cells:
+            self._repeat_tall_cells()
             self.parts.append(" |" * (self._spare + 1))
             if not self._rows:
                 self.parts.append("\n" + "| --- " * self._cells + "|")

@@ -1,12 +1,18 @@
 """PDF files."""
 
+import re
 from io import BytesIO
 
 from llama_index_crag.corpus.content import Content, UnreadableError
 from llama_index_crag.corpus.decoding import tidy
 
 _LIGATURES = str.maketrans({"ﬀ": "ff", "ﬁ": "fi", "ﬂ": "fl", "ﬃ": "ffi", "ﬄ": "ffl", "ﬆ": "st"})
-_PLACEHOLDERS = ("", "untitled", "(anonymous)")
+# What programs put in the title when the author gave none: a stock phrase, or the name of the source file.
+_PLACEHOLDER = re.compile(
+    r"untitled( \w+)?|\(anonymous\)|(document|slide|presentation) ?\d*|powerpoint presentation"
+    r"|microsoft (word|powerpoint|excel) - .*|.*\.(docx?|pptx?|xlsx?|odt|rtf|indd|dvi|tex|pdf)",
+    re.IGNORECASE,
+)
 
 
 def read_pdf(data: bytes) -> Content:
@@ -25,4 +31,4 @@ def read_pdf(data: bytes) -> Content:
     if not any(pages):
         raise UnreadableError("it has no text layer (if it is a scan, run OCR on it)")
     title = tidy(title).strip() if isinstance(title, str) else ""
-    return Content("" if title.lower() in _PLACEHOLDERS else title, pages)
+    return Content("" if _PLACEHOLDER.fullmatch(title) else title, pages)

@@ -22,3 +22,11 @@ def test_a_long_table_repeats_its_heading_and_header():
 
 def test_cuts_fall_between_sentences():
     assert set(chunk("The dahl is vegan. " * 20, 45)) == {"The dahl is vegan. The dahl is vegan."}
+
+
+def test_a_comment_in_code_is_no_heading_and_a_cut_block_is_reopened():
+    chunks = chunk("## Reset\n\n```sh\n" + "# erase it all\noven --erase\n" * 9 + "```\n\n" + "Let it cool. " * 20, 100)
+    code = [piece for piece in chunks if "erase" in piece]
+    assert len(code) > 1
+    assert all(piece.startswith("## Reset\n\n```") for piece in code)
+    assert chunks[-1].startswith("## Reset\n\nLet it cool.")

@@ -102,3 +102,13 @@ def test_a_folder_must_be_one(tmp_path):
         resolve_folder(tmp_path / "absent")
     with pytest.raises(CorpusError, match="is a file"):
         resolve_folder(__file__)
+
+
+@pytest.mark.parametrize("title", ["Microsoft Word - Document1", "Untitled document", "Slide 1", "draft_v3.indd"])
+def test_a_pdf_titled_by_its_program_is_titled_by_its_name(tmp_path, title):
+    assert read(tmp_path, "Shop lease.pdf", pdf("Rent is due.", title=title)).title == "Shop lease"
+
+
+def test_an_empty_name_is_not_the_current_folder():
+    with pytest.raises(CorpusError, match="empty"):
+        resolve_folder("")

@@ -13,6 +13,14 @@ from llama_index_crag.corpus.markup import read_html
             "<TABLE><tr><th>Meal<th>Salt<tr><td><p>Dahl</p><td>1|2<tr><td><td>3<tr><td colspan=2>None</TABLE>End",
             "| Meal | Salt |\n| --- | --- |\n| Dahl | 1\\|2 |\n| | 3 |\n| None | |\n\nEnd",
         ),
+        (
+            "<table><tr><th>Range<th>Colour<th>Price<tr><td rowspan=2>Classic<td>Red<td rowspan=2>30<tr><td>Blue"
+            "<tr><td rowspan=9 colspan=2>Other<td>5<tr><td>6</table><table><tr><td>End</table>",
+            "| Range | Colour | Price |\n| --- | --- | --- |\n| Classic | Red | 30 |\n| Classic | Blue | 30 |\n"
+            "| Other | | 5 |\n| Other | | 6 |\n\n| End |\n| --- |",
+        ),
+        ("10<sup>5</sup> or 10<sup>-3</sup> on the 1<sup>st</sup>", "10^5 or 10^-3 on the 1st"),
+        ("Now <del>£50</del> £40<s></s>", "Now ~~£50~~ £40"),
         ("<pre>a\n  b</pre>", "```\na\n  b\n```"),
         ("<![if !supportLists]>One<![endif]><![odd]> R&D", "One R&D"),
         pytest.param("<div>" * 20_000 + "Deep", "Deep", id="deep"),
