@@ -6,8 +6,8 @@ from dataclasses import replace
 from llama_index.core.schema import NodeWithScore
 
 from llama_index_crag.calls import AWAITING, BLOCKING, Calls, finish
+from llama_index_crag.graders.asking import ask_grader
 from llama_index_crag.graders.base import Grade, Grader
-from llama_index_crag.keys import describe
 from llama_index_crag.strips import Passage
 from llama_index_crag.verdict import Thresholds, Verdict
 
@@ -58,10 +58,10 @@ class CascadeGrader(Grader):
     async def _grade(self, calls: Calls, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
         if not nodes:
             return []
-        firsts = await _attempt(calls, self.first, question, nodes)
+        firsts = await ask_grader(calls, self.first, question, nodes)
         if not self._is_unsure(firsts):
             return firsts
-        seconds = await _attempt(calls, self.second, question, nodes)
+        seconds = await ask_grader(calls, self.second, question, nodes)
         return [self._settle(first, second) for first, second in zip(firsts, seconds, strict=True)]
 
     def _is_unsure(self, grades: Sequence[Grade]) -> bool:
@@ -99,16 +99,6 @@ class CascadeGrader(Grader):
             signals={**second.signals, **first.signals},  # The first grader scores the strips, and may read its own.
             warning=_join(first.warning, failed, second.warning),
         )
-
-
-async def _attempt(calls: Calls, grader: Grader, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
-    try:
-        grades = list(await calls.either(grader.grade, grader.agrade, question, nodes))
-    except Exception as error:
-        return [Grade(None, describe(error))] * len(nodes)
-    if len(grades) != len(nodes) or not all(isinstance(grade, Grade) for grade in grades):
-        return [Grade(None, f"{type(grader).__name__} did not return one Grade for each node")] * len(nodes)
-    return grades
 
 
 def _join(*warnings: str) -> str:
