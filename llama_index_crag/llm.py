@@ -1,22 +1,17 @@
 """The one way in which this package calls a LlamaIndex LLM."""
 
-import asyncio
-import dis
-import inspect
 import sys
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from llama_index.core.base.llms.base import BaseLLM
-from llama_index.core.callbacks import CallbackManager
 from llama_index.core.llms import ChatMessage, ChatResponse, CustomLLM
-from pydantic import SecretStr
 
 from llama_index_crag import threads
 from llama_index_crag.calls import Calls
 from llama_index_crag.errors import LLMError
-from llama_index_crag.keys import describe, names_a_secret
+from llama_index_crag.keys import describe
+from llama_index_crag.llm_keys import keyless_copy, keys_of
 
 _UNLISTED_CONTEXT = 8192
 
@@ -64,7 +59,7 @@ class LLMCaller:
             self._refuses_temperature = True
             return reply
         except Exception as error:
-            cause = describe(error, *_keys_in(vars(self.llm)))
+            cause = describe(error, *keys_of(self.llm))
         # Raised out here, so that the original error, which may quote the key, is not attached as its context.
         raise LLMError(cause)
 
@@ -80,16 +75,15 @@ class LLMCaller:
         request = prompt if names[0] == "complete" else [ChatMessage(role="user", content=prompt)]
 
         async def without_blocking(*args: Any, **kwargs: Any) -> Any:
-            if _has_loop_bound_client(llm):
-                return await asyncio.wrap_future(threads.start(lambda: sync(*args, **kwargs)))
-            if not _awaits(getattr(type(llm), names[1])):
-                return await asyncio.wrap_future(threads.start(lambda: asyncio.run(async_(*args, **kwargs))))
-            try:
-                return await async_(*args, **kwargs)
-            except RuntimeError as error:
-                if "Event loop is closed" not in str(error):
-                    raise
-            return await asyncio.wrap_future(threads.start(lambda: sync(*args, **kwargs)))
+            if not (_inherits_blocking(llm, names[1]) or _has_loop_bound_client(llm)):
+                try:
+                    return await async_(*args, **kwargs)
+                except NotImplementedError:
+                    pass
+                except RuntimeError as error:
+                    if "Event loop is closed" not in str(error):
+                        raise
+            return await threads.run(lambda: sync(*args, **kwargs))
 
         response = await calls.either(sync, without_blocking, request, **options)
         text = response.message.content if isinstance(response, ChatResponse) else response.text
@@ -104,11 +98,7 @@ class LLMCaller:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # LlamaIndex deletes what it cannot pickle from the object being pickled, so it gets a copy.
-        fields = {**_without_keys(vars(self.llm)), "callback_manager": CallbackManager()}
-        copy = self.llm.model_copy(update=fields)
-        private = _without_keys(copy.__pydantic_private__ or {})
-        copy.__pydantic_private__ = {name: None if "client" in name else value for name, value in private.items()}
-        return LLMCaller, (copy,)
+        return LLMCaller, (keyless_copy(self.llm),)
 
 
 def _is_openai(llm: BaseLLM) -> bool:
@@ -138,36 +128,6 @@ def _has_loop_bound_client(llm: Any) -> bool:
     return llm._aclient is None or bool(llm._aclient.api_key == llm.api_key)
 
 
-def _awaits(method: Any) -> bool:
-    """Whether an `async def` ever awaits. One that does not, like `CustomLLM`'s, blocks the loop while it runs."""
-    # LlamaIndex sets `__wrapped__ = True` as a mere flag.
-    method = inspect.unwrap(method, stop=lambda wrapper: not callable(getattr(wrapper, "__wrapped__", None)))
-    if not inspect.isfunction(method):
-        return True
-    # LlamaIndex's callback decorators keep the method that they wrap in a closure, as `f`.
-    cells = dict(zip(method.__code__.co_freevars, method.__closure__ or (), strict=True))
-    if "f" in cells:
-        return _awaits(cells["f"].cell_contents)
-    return not inspect.iscoroutinefunction(method) or any(
-        step.opname == "SEND" for step in dis.get_instructions(method)
-    )
-
-
-def _keys_in(fields: Mapping[Any, Any]) -> Iterator[str]:
-    for name, value in fields.items():
-        if isinstance(value, SecretStr):
-            yield value.get_secret_value()
-        elif isinstance(value, dict):
-            yield from _keys_in(value)
-        elif isinstance(value, str) and names_a_secret(name):
-            yield value.removeprefix("Bearer ")
-
-
-def _without_keys(fields: Mapping[Any, Any], nested: bool = False) -> dict[Any, Any]:
-    kept: dict[Any, Any] = {}
-    for name, value in fields.items():
-        if not isinstance(value, SecretStr) and not (isinstance(value, str) and names_a_secret(name)):
-            kept[name] = _without_keys(value, nested=True) if type(value) is dict else value
-        elif not nested:
-            kept[name] = None
-    return kept
+def _inherits_blocking(llm: BaseLLM, method: str) -> bool:
+    """`CustomLLM`'s async methods only call the sync ones, which would block the loop."""
+    return next(kind for kind in type(llm).__mro__ if method in vars(kind)) is CustomLLM

@@ -1,5 +1,6 @@
 """Waiting for the network on a thread of its own."""
 
+import asyncio
 import contextvars
 import threading
 from collections.abc import Callable
@@ -17,11 +18,16 @@ def start(work: Callable[[], T]) -> Future[T]:
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
-    def run() -> None:
+    def settle() -> None:
         try:
             future.set_result(work())
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=contextvars.copy_context().run, args=(run,), name="crag-wait", daemon=True).start()
+    threading.Thread(target=contextvars.copy_context().run, args=(settle,), name="crag-wait", daemon=True).start()
     return future
+
+
+async def run(work: Callable[[], T]) -> T:
+    """`start`, awaited."""
+    return await asyncio.wrap_future(start(work))

@@ -11,6 +11,7 @@ from llama_index.core.llms.callbacks import llm_completion_callback
 from llama_index_crag.calls import AWAITING
 from llama_index_crag.errors import LLMError
 from llama_index_crag.llm import LLMCaller, Reply
+from llama_index_crag.llm_keys import keyless_copy
 from tests.support.llms import ScriptedLLM, run
 from tests.support.servers import FakeOpenAI, Raw
 
@@ -65,6 +66,16 @@ def test_an_echoed_key_is_not_in_the_error(server, ask):
     assert raised.value.__context__ is None
 
 
+def test_a_privately_held_key_is_not_in_the_error_or_a_copy(ask):
+    class Private(ScriptedLLM):
+        _api_key: str = KEY
+
+    caller = LLMCaller(Private(OSError(f"wrong {KEY}")))
+    with pytest.raises(LLMError, match=r"wrong \[key\]"):
+        ask(caller)
+    assert keyless_copy(caller.llm)._api_key is None
+
+
 def test_copies_work_hold_no_key_and_spare_the_live_llm(server, ask, monkeypatch):
     llm = server.llm(api_key=KEY, default_headers={"X-Api-Key": KEY, "X-Team": "a"})
     caller = LLMCaller(llm)
@@ -79,13 +90,16 @@ def test_copies_work_hold_no_key_and_spare_the_live_llm(server, ask, monkeypatch
     assert sent == [KEY, KEY, KEY, "from-environment"]
 
 
-class AsyncInNameOnly(ScriptedLLM):
-    @llm_completion_callback()
+class SyncOnly(ScriptedLLM):
     async def acomplete(self, prompt, formatted=False, **kwargs):
-        return self.complete(prompt)
+        raise NotImplementedError
 
 
-@pytest.mark.parametrize("kind", [ScriptedLLM, AsyncInNameOnly])
+class Chatty(ScriptedLLM):
+    metadata: ClassVar = LLMMetadata(is_chat_model=True)
+
+
+@pytest.mark.parametrize("kind", [ScriptedLLM, SyncOnly, Chatty])
 def test_twenty_blocking_calls_overlap(kind):
     everyone = threading.Barrier(20, timeout=10)
     caller = LLMCaller(kind(lambda prompt: str(everyone.wait())))
