@@ -29,7 +29,12 @@ _THANKS = re.compile(
 _SENTENCE_END = re.compile(r"(?<=[?!؟]) |(?<=\w{3}\.) |(?<=[。？！])")
 _ASKS = re.compile(r"(?:who|what|when|where|which|why|how|tell me|explain|list|compare|find)\b", re.IGNORECASE)
 _LABEL = re.compile(r"^(?:(?:web |rewritten )?(?:search )?query) ?: ?", re.IGNORECASE)
-_NOT_A_QUERY = re.compile(r"[{\[<]|(?:sorry|i['’]m|i am|i can(?:not|['’]t)|as an ai|unfortunately)\b", re.IGNORECASE)
+_NOT_A_QUERY = re.compile(
+    r"[{<]|\[\W|\W*(?:(?:yes|no|ok|okay|sure|none|null|n/a)\W*)?$|(?:sorry|unfortunately),|as an ai\b|i apologi[sz]e"
+    r"|i(?:['’]m| am) (?:sorry|afraid|unable|not able)"
+    r"|i (?:cannot|can['’]t|won['’]t) (?:help|assist|comply|fulfil|provide|rewrite|answer|do that)",
+    re.IGNORECASE,
+)
 
 
 async def rewrite(calls: Calls, question: str, llm: LLMCaller | None) -> str:
@@ -41,7 +46,7 @@ async def rewrite(calls: Calls, question: str, llm: LLMCaller | None) -> str:
         except LLMError as error:
             logger.warning("The LLM could not rewrite the question, so the rule did: %s", error)
         else:
-            if query := _query_in(reply.text, message):
+            if query := _query_in(reply.text):
                 return query
     return rewrite_by_rule(question)
 
@@ -89,8 +94,8 @@ def _worth(sentence: str) -> tuple[bool, int]:
     return sentence.endswith(("?", "？", "؟")) or bool(_ASKS.match(sentence)), len(names | numbers)
 
 
-def _query_in(reply: str, message: str) -> str:
-    """The one line of the reply that is a query on this message, or ""."""
+def _query_in(reply: str) -> str:
+    """The reply's one line, unwrapped; "" for a refusal, a bare yes or no, JSON or an essay."""
     lines = [_one_line(line).replace("**", "") for line in without_thinking(reply).splitlines()]
     lines = [line for line in lines if line and not line.startswith("```") and not line.endswith(":")]
     if len(lines) != 1:
@@ -98,11 +103,4 @@ def _query_in(reply: str, message: str) -> str:
     query = _LABEL.sub("", lines[0]).strip("` ")
     if query[:1] in ('"', "'", "“") and query[-1] in "\"'”" and query[0] not in query[1:-1]:
         query = query[1:-1].strip()
-    if len(query) > MAX_QUERY or _NOT_A_QUERY.match(query) or OPENING in query:
-        return ""
-    return query if _stems(query) & _stems(message) else ""
-
-
-def _stems(text: str) -> set[str]:
-    """Word beginnings, and single characters of the scripts that write no spaces."""
-    return {word[:4] for word in re.findall(r"[\u3040-\u9fff]|\w{3,}", text.casefold())} - {"the", "and", "for"}
+    return "" if len(query) > MAX_QUERY or _NOT_A_QUERY.match(query) or OPENING in query else query

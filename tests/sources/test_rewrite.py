@@ -47,7 +47,34 @@ def test_the_llms_query_is_unwrapped(call, reply):
 
 
 @pytest.mark.parametrize(
-    "reply", [OSError("down"), "", "Yes.", "ovens " * 99, "Sorry, ovens are beyond me.", '{"ovens": 1}', lambda p: p]
+    "reply",
+    [
+        OSError("down"),
+        "I can't help with that.",
+        '["ovens"]',
+        "...",
+        "First this.\nThen that.",
+        "",
+        "Yes.",
+        "ovens " * 99,
+        "Sorry, ovens are beyond me.",
+        '{"ovens": 1}',
+        lambda p: p,
+    ],
 )
 def test_an_unusable_reply_falls_back_to_the_rule(call, reply):
     assert run(call.mode, lambda calls: rewrite(calls, QUESTION, LLMCaller(ScriptedLLM(reply)))) == QUESTION
+
+
+@pytest.mark.parametrize(
+    ("question", "query"),
+    [
+        ("Wie hoch ist der Eiffelturm?", "height of Paris's iron tower"),
+        ("心臓発作の兆候は", "myocardial infarction symptoms"),
+        ("Who wrote that vampire novel of 1954?", "I Am Legend author"),
+        ("Who directed Boots Riley's first film?", "Sorry to Bother You director"),
+        ("My login is broken", "I can't sign in fix"),
+    ],
+)
+def test_a_synonym_a_translation_or_a_title_is_a_query(call, question, query):
+    assert run(call.mode, lambda calls: rewrite(calls, question, LLMCaller(ScriptedLLM(query)))) == query
