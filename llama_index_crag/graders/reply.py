@@ -24,7 +24,8 @@ _SCORE = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _HEDGE = re.compile(r"\b(?:yes|no(?=[.,!]|\s*$)|but|however|sorry|(?:p|passage )\d+)\b", re.IGNORECASE | re.MULTILINE)
-_ECHO = re.compile(r"<(passage|question)\b.*?(?:</\1>|\Z)", re.DOTALL)
+_ECHO = re.compile(r"^[ \t>]*+<(passage|question)\b.*?(?:</\1>|\Z)", re.DOTALL | re.MULTILINE)
+"""An echoed block starts a line, as in the prompt. A tag named within a sentence is only a mention."""
 _MAX_REPLY = 500_000
 
 
@@ -81,7 +82,7 @@ def _unechoed(text: str, prompt: str) -> list[str]:
 def _whole_set(text: str, count: int) -> Mark | None:
     """A bare yes or no judges every passage; a bare number can only judge a single one."""
     bare = re.sub(r"^(?:final )?answer: ?", "", text.replace("*", "").strip("`\"' \n"), flags=re.IGNORECASE)
-    found = _SCORE.fullmatch(re.sub(r"^(\w+)\n", r"\1. ", bare))
+    found = _SCORE.fullmatch(re.sub(r"^(\w+)[.!]? *\n", r"\1. ", bare))
     if not found or _HEDGE.search(found["rest"]) or (not found["word"] and (count > 1 or found["rest"])):
         return None
     score = _score(found[0], 1)

@@ -27,6 +27,11 @@ def scores(reply, count=2):
         '[{"id":1,"score":"90%"},{"id":2,"score":"1/10"}]',
         '[{"id":1,"reason":"says {\\"id\\": 2, \\"score\\": 1}","score":0.9},{"id":2,"score":0.1}]',
         '[{"id":1,"score":0.9},{"id":2,"score":0.1,"reason":"cut sh',
+        f"I looked at the <passage> tags.\n{BOTH}",
+        '[{"id":1,"reason":"answers the <question>","score":0.9},{"id":2,"score":0.1}]',
+        '[{"id":"<P1>","score":0.9},{"id":"P<2>","score":0.1}]',
+        "P1: 0.9\nP2: 0.1\nP2 is about another product.",
+        "| id | reason | score |\n|--|--|--|\n| P1 | states it | 0.9 |\n| P2 | no | 0.1 |",
         "P2: 0.1 - off topic\nP1: 0.9 (states it)",
         "1. **Passage 1**: score: 0.9, reason: fine\n2. **Passage 2**: score: 0.1",
         "- id: P1\n  score: 0.9\n- id: P2\n  score: 0.1",
@@ -42,6 +47,7 @@ def test_what_models_write_is_read_by_id(reply):
     [
         ("Yes.", [0.9, 0.9]),
         ("**No**", [0, 0]),
+        ("No.\n\nNone of the passages say so.", [0, 0]),
         ("No, there is no mention of it.", [0, 0]),
         ("1. Yes\n2. No", [0.9, 0]),
         ('[{"id":1,"relevant":true},{"id":2,"relevant":false}]', [0.9, 0]),
@@ -81,6 +87,12 @@ def test_nothing_is_guessed(reply):
 @pytest.mark.parametrize("reply", ["0.8", '{"score": 0.8}', "Score: 0.8"])
 def test_a_single_passage_needs_no_id(reply):
     assert scores(reply, 1) == [0.8]
+
+
+def test_nested_lists_are_read():
+    reply = '{"grades":[{"id":1,"score":0.5,"keep":["[1]","[3]"]},{"id":2,"score":0.5}],"together":[["P1","P2"]]}'
+    reading = read_reply(reply, "the prompt", 2)
+    assert (reading.marks[0].keep, reading.together) == ({1, 3}, {0, 1})
 
 
 @pytest.mark.parametrize("unit", ["{", '{"a":"', "{a:[", "<think>", "<passage", "1", " ", "{a ", "{a:'\\", "P1: 1\n"])
