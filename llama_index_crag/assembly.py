@@ -12,6 +12,7 @@ from llama_index_crag.graders import CascadeGrader, Grader, LLMGrader, LocalGrad
 from llama_index_crag.llm import LLMCaller
 from llama_index_crag.sources import Source, TavilySource
 from llama_index_crag.strips import Refiner
+from llama_index_crag.verdict import Thresholds
 
 T = TypeVar("T")
 Fallback = str | Source | Sequence[str | Source] | None
@@ -26,6 +27,8 @@ def assemble(
     if grader is None:
         grader = LocalGrader() if llm is None else CascadeGrader(LocalGrader(), LLMGrader(llm))
     _checked("grader", grader, Grader)  # type: ignore[type-abstract]
+    if not isinstance(grader.thresholds, Thresholds):
+        raise TypeError(f"{type(grader).__name__}.thresholds must be a Thresholds(correct=..., incorrect=...).")
     listed = fallback if isinstance(fallback, list | tuple) else [] if fallback is None else [fallback]
     return Loop(
         grader=grader,

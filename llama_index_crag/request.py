@@ -45,22 +45,34 @@ _DIGEST = (
 _GIVE = r"(?:(?:give|show|tell|provide|write|make|create|get)(?: me| us)? |what(?:'s| is| are) )?"
 _COMPARISON = re.compile(
     r"(?:compare(?: and contrast)?|contrast)(?= )|how (?:do|does|is|are) (?=.*\b(?:compare|differ|different)\b)"
+    r"|which (?:one )?is (?:better|best)\b(?=.* or )|what do (?=.* and .* have in common)"
     rf"|(?:explain |describe )?{_GIVE}(?:\w+ ){{0,3}}?(?:differences?|similarities|comparison) (?:between|of)\b"
     r"|(?=(?!(?:wh\w+|how|is|was|are|were|do|does|did|in)\b)(?:\S+ ){1,4}(?:vs\.?|versus)(?: \S+){1,4}$)",
     re.IGNORECASE,
 )
 _BROAD = re.compile(
     r"(?:summari[sz]e|sum up|recap|outline|describe|discuss|explain|review|analy[sz]e|list|enumerate|elaborate on"
-    r"|expand on|(?:walk|take|talk) (?:me|us) through|(?:tell|teach) (?:me|us) (?:\w+ ){0,3}?about"
+    r"|expand on|brief (?:me|us) on|(?:walk|take|talk) (?:me|us) through"
+    r"|(?:tell|teach) (?:me|us) (?:\w+ ){0,3}?about"
     r"|(?:talk|know|learn)(?: more)? about|what (?:do|can) you (?:know|tell me|say) about"
     r"|what (?:does|do) (?:\w+ ){1,3}?say about|(?:name|find) (?=all|every)"
-    rf"|{_GIVE}(?:(?:a|an|the|some|more|short|brief|quick|full|detailed|complete) ){{0,3}}"
+    r"|what(?= \w+s are (?:there|available)\W*$)"
+    rf"|{_GIVE}(?:(?:a|an|the|some|more"
+    rf"|short|brief|quick|full|detailed|complete|comprehensive|thorough|concise) ){{0,3}}"
     rf"{_DIGEST} (?:of|on|about|to|for|from|in)"
     rf"|(?!all |every ){_GIVE}(?:the )?(?:all|every|everything|pros and cons)(?= ))\b",
     re.IGNORECASE,
 )
 _ASKS_FACT = re.compile(r"\W*(?:to me )?(?:why|when|where|who|whether|if|which|how (?:much|many|long|old))\b", re.I)
-_SIDES = re.compile(r",|\b(?:and|with|to|against|from|vs|versus|compared?|differ|different)\b\.?", re.IGNORECASE)
+_SIDES = re.compile(
+    r",|\b(?:and|with|to|against|from|vs|versus|compared?|differ|different|or|have in common)\b\.?", re.I
+)
+# "List price of…" and "review date?" open with a noun: an order would go on with a determiner or a plural.
+_NOUN_FIRST = re.compile(
+    r"(?:list|review|outline|contrast) (?!(?:all|every\w*|each|some|any|one|it|them)\b)"
+    r"(?-i:[a-z]+)(?<!s)(?: of | for |\?)",
+    re.IGNORECASE,
+)
 
 
 def read_request(question: str) -> Request:
@@ -74,7 +86,10 @@ def read_request(question: str) -> Request:
     core = _PREAMBLE.sub("", text, count=1)
     tokens = _tokens(core)
     content = _content(core)
-    if _is_overview(tokens, content) or words.FOREIGN_SUMMARY.fullmatch(" ".join(tokens)):
+    if _NOUN_FIRST.match(text):
+        return Request(RequestKind.FACT)
+    is_summary = words.ON_THE_WHOLE.match(core) or words.FOREIGN_SUMMARY.fullmatch(" ".join(tokens))
+    if is_summary or _is_overview(tokens, content):
         return Request(RequestKind.OVERVIEW)
     if _is_follow_up(tokens, content, joined=text.lower().startswith(("and ", "but ", "so "))):
         return Request(RequestKind.FOLLOW_UP)
@@ -110,11 +125,16 @@ def _is_small_talk(tokens: list[str]) -> bool:
 def _is_overview(tokens: list[str], content: list[str]) -> bool:
     present = set(tokens)
     names_documents = not present.isdisjoint(words.DOCUMENTS)
+    if tokens[:1] == ["how"] and tokens[2:3] == ["i"]:  # "How do I translate a document?" asks for a procedure.
+        return False
     if content:
         # "The main risks in this report": aspects that any document has, of a document that is pointed at.
         wants_all = _BROAD.match(" ".join(tokens)) or present & words.WHOLE
         pointed = words.THE_DOCUMENT.search(" ".join(tokens))
-        return bool(pointed and (wants_all or "are" in present) and words.ASPECTS.issuperset(content))
+        # "The key risks" names no other subject, so it points at the documents too.
+        unplaced = present & words.WHOLE and ("are" in present or present & words.DIGESTS)
+        is_whole = unplaced or (pointed and (wants_all or present & {"are", *words.MANNER}))
+        return bool(is_whole and words.ASPECTS.issuperset(content))
     if present & {"who", "when", "where", "many", "much"} and not present & words.DIGESTS:
         return False
     if present & words.DIGESTS or (present & words.WHOLE and present & words.PARTS):
@@ -138,7 +158,8 @@ def _is_follow_up(tokens: list[str], content: list[str], *, joined: bool) -> boo
     if not content:
         return refers or present.isdisjoint(words.DOCUMENTS | words.PARTS | words.WHOLE)
     # "Does it contain sesame?" names a thing that a passage can be checked for; "how much did it grow?" does not.
-    if "to" in present:  # "Is it possible to…" refers to nothing.
+    # "Is it possible to…" refers to nothing, and "this lease" to nothing said before.
+    if "to" in present or words.THE_DOCUMENT.search(" ".join(tokens)):
         return False
     asks_openly = tokens[0] in ("how", "why", "when", "where", "what", "who")
     return (

@@ -20,7 +20,8 @@ DOCUMENTS = _nouns(
 )
 DIGESTS = _set(
     """summarise summarize summarized summarised summary summaries overview tl tldr gist recap synopsis rundown
-    takeaway takeaways highlights translate translation proofread paraphrase rewrite critique nutshell outline sum"""
+    takeaway takeaways highlights translate translation proofread paraphrase rewrite critique nutshell outline sum
+    condense eli5"""
 )
 VERBS = _set(
     """explain describe list review analyse analyze discuss compare contrast cover covers covered contain contains
@@ -30,10 +31,11 @@ WHOLE = _set("main key major important central overall general essential top big
 PARTS = _nouns(
     "point idea theme topic finding conclusion argument message purpose fact thing insight subject line picture"
 )
+MANNER = _set("tone sentiment mood")
 ASPECTS = _nouns(
     """risk issue problem recommendation result term clause obligation date deadline name number figure people party
     strength weakness limitation action item step decision character event change concern question requirement claim"""
-)
+).union(MANNER)
 """What a document of any subject may have."""
 POINTERS = _set("first second third last next previous former latter one ones other others else another more rest")
 PRONOUNS = _set("it its they them their he him his she her that those this these one ones")
@@ -47,7 +49,8 @@ _ASKING = _set(
     briefly short shorter longer quick quickly simple simply simpler concise detailed detail details whole entire full
     attached uploaded provided above following every everything something anything kind type executive high level dr
     mentioned discussed elaborate expand continue go really sure mean means meant example examples further repeat
-    rephrase clarify come exactly bit little instead please pls two whats put way"""
+    rephrase clarify come exactly bit little instead please pls two whats put way
+    comprehensive thorough concisely plain"""
 )
 EMPTY = DOCUMENTS | DIGESTS | VERBS | WHOLE | PARTS | POINTERS | _ASKING
 """Words that name no subject."""
@@ -74,6 +77,24 @@ FORMAT = re.compile(
 _DOCUMENT = rf"(?:this|these|the|my|our) (?:(?:attached|uploaded|whole) )?(?:{'|'.join(sorted(DOCUMENTS))})\b"
 THE_DOCUMENT = re.compile(rf"\b{_DOCUMENT}")
 IN_THE_DOCUMENT = re.compile(rf"\b(?:in|from|across) {_DOCUMENT}\W*$", re.IGNORECASE)
+_POINTED = (
+    r"(?:this|these|the (?:attached|uploaded|provided|above|following))\b"
+    r"(?! (?:year|quarter|month|week|season|morning|evening)\b)(?! \w+'s\b)"
+)
+ON_THE_WHOLE = re.compile(
+    # A digest of whatever is pointed at, whichever noun names it and whatever style is asked for.
+    r"(?:summari[sz]e|sum up|recap|condense|shorten|simplify|proofread"
+    r"|(?!who|when|where|why)(?:\S+ ){0,7}?(?:summary|overview|gist|synopsis|rundown|recap|takeaways) (?:of|from)) "
+    rf"(?:{_POINTED}|(?:it|everything)(?:,| in | as | for )|the (?:\w+ ){{1,3}}above\b|the knowledge base\W*$"
+    rf"|{_DOCUMENT}(?:,| (?:as|so|and|like|in an?) ))"
+    rf"|what(?:'s| is| are) {_POINTED} (?:\S+ ){{1,3}}about\W*$"
+    # New text made from it.
+    r"|(?:write|draft|generate|create|make|suggest|prepare) (?:(?!about )\S+ ){1,6}?(?:from|for|to|on|about) "
+    rf"(?:this|these|(?=this|these){_DOCUMENT})\W*$"
+    r"|(?:break|boil) (?:it|this) down\b|catch me up\W*$"
+    r"|what (?:information|documents|data) do you have\W*$|what can i ask(?: you)?(?: about)?\W*$",
+    re.IGNORECASE,
+)
 FOREIGN_SUMMARY = re.compile(
     r"(?:r[eé]sum(?:e|ez|a|ir)|riassumi|fasse) (?:ce|cet|le|este|el|o|questo|il|dieses|diesen|das|den) "
     r"(?:do[ck]umento?|text[eo]?|testo|article|artículo|artikel)(?: zusammen)?"

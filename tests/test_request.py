@@ -14,7 +14,11 @@ REQUESTS = {
         Tell me about this document | What are the conclusions of the paper? | Give me 5 key points | what is this?
         What did the author write about? | summarise the report for my boss | Summarize the main arguments
         What are the most important points? | Résume ce document | 总结一下这篇文章
-        What is the purpose of this document?
+        What is the purpose of this document? | Summarise this contract for a non-lawyer | Summarise this recipe
+        Summarize the uploaded invoice | What's this video about? | Give me a summary of this quarterly report
+        summarize the employment agreement above | Summarise this, keep it short | Summarise this in 2-3 sentences
+        Please provide a comprehensive summary | Generate 5 quiz questions from this document | Condense this
+        What are the key risks? | What is the tone of this essay? | Break this down for me | Summarize the text so far
     """,
     RequestKind.SMALL_TALK: """
         hi | Hello there! | thanks, that helps | who are you? | Good morning | thank you so much | ok | bye | 👍
@@ -35,6 +39,9 @@ REQUESTS = {
         What does the handbook say about overtime? | pros and cons of remote work | show me all vegan meals
         I'd like to know about parental leave | What's the difference between a lease and a licence? | describe IT
         Summarise section 4 | Tell me everything about sesame | Summarise the privacy policy in three bullets
+        Summarise this year's Eurovision | Summarise this contract's termination clause | list ingredients of the dahl
+        Which is better, the dahl or the korma? | Give me a comprehensive overview of Mars | What allergens are there?
+        What do tea and coffee have in common? | Brief me on the merger | Summarise the key risks of smoking
     """,
     RequestKind.FACT: """
         hi, what is the refund period? | does it contain sesame? | Who wrote Hamlet? | is it vegan? | refund period
@@ -46,7 +53,8 @@ REQUESTS = {
         ¿Cuál es la capital de Perú?
         who is the author of This Is It? | What is Hamlet about? | what is the first line?
         Is there a test? | What is a lease? | Do all meals contain nuts? | Is the data in the report?
-        What is IT?
+        What is IT? | list price of the Model 3? | Review date? | contrast ratio of the monitor
+        How do I upload my documents? | How do I translate a document? | When does this lease start?
     """,
 }
 CASES = [

@@ -1,8 +1,9 @@
 """Turning a graded node and its kept spans into the node that the generator gets."""
 
 from collections.abc import Sequence
+from uuid import uuid4
 
-from llama_index.core.schema import Node, NodeWithScore, TextNode
+from llama_index.core.schema import MetadataMode, Node, NodeWithScore, TextNode
 
 from llama_index_crag.correction.graded import Graded
 from llama_index_crag.correction.record import KEY
@@ -10,7 +11,6 @@ from llama_index_crag.nodes import Span, is_media
 from llama_index_crag.strips import recompose
 
 WEB_TAG = "web_quote"
-_WEB_TEMPLATE = f"<{WEB_TAG}>\n{{metadata_str}}\n{{content}}\n</{WEB_TAG}>"
 
 
 def evidence_node(graded: Graded, spans: Sequence[Span]) -> NodeWithScore:
@@ -34,8 +34,14 @@ def evidence_node(graded: Graded, spans: Sequence[Span]) -> NodeWithScore:
         # The template is applied only to a node that shows some metadata.
         tell_generator(graded.node, "found_by", "web search")
         if isinstance(node, TextNode | Node):
-            node.text_template = _WEB_TEMPLATE
+            node.text_template = _quoting(node.get_content(MetadataMode.LLM))
     return graded.node
+
+
+def _quoting(shown: str) -> str:
+    """Evidence stays verbatim, so a page that holds the tag is quoted in one that it cannot guess and close."""
+    tag = f"{WEB_TAG}_{uuid4().hex[:8]}" if WEB_TAG in shown.lower() else WEB_TAG
+    return f"<{tag}>\n{{metadata_str}}\n{{content}}\n</{tag}>"
 
 
 def tell_generator(node: NodeWithScore, key: str, message: str) -> None:

@@ -29,8 +29,9 @@ async def grade(calls: Calls, grader: Grader, question: str, admitted: Sequence[
     readable = [g for g in admitted if g.text.strip()]
     if not readable:
         return list(admitted)
+    lent = [copy_of(g.node) for g in readable]
     try:
-        grades = list(await calls.either(grader.grade, grader.agrade, question, [g.node for g in readable]))
+        grades = list(await calls.either(grader.grade, grader.agrade, question, lent))
         if len(grades) != len(readable) or not all(isinstance(g, Grade) for g in grades):
             raise TypeError(
                 f"{type(grader).__name__}.grade must return one Grade for each of the {len(readable)} nodes"

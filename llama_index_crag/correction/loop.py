@@ -10,8 +10,8 @@ from llama_index_crag.correction.graded import Graded, Judgement, judge
 from llama_index_crag.correction.grading import admit, grade
 from llama_index_crag.correction.policy import Policy
 from llama_index_crag.correction.record import PASSED_THROUGH, Correction, Hop, Outcome
-from llama_index_crag.correction.refining import refine, whole
-from llama_index_crag.correction.trace import Trace
+from llama_index_crag.correction.refining import refine
+from llama_index_crag.correction.trace import Evidence, Trace
 from llama_index_crag.errors import GradingError
 from llama_index_crag.graders.base import Grader
 from llama_index_crag.keys import describe
@@ -36,7 +36,7 @@ class Loop:
         local = admit(nodes, self.grader)
         if trace.request.kind in PASSED_THROUGH:
             judgement = replace(judge(local), ungraded=False)
-            return trace.close(local, judgement, whole(local), judgement.verdict)
+            return trace.close(local, judgement, await self._untrimmed(calls, trace, local), judgement.verdict)
 
         local = await self._grade(calls, trace, local, "grade")
         judgement = judge(local)
@@ -64,8 +64,11 @@ class Loop:
             reason = next(g.grade.reason for g in local if g.verdict is None)
             raise GradingError(f"Could not grade: {reason}. Policy(ungraded='pass') would pass the nodes on instead.")
         kept = local if self.policy.ungraded == "pass" else []
-        evidence = await refine(calls, trace, replace(self.refiner, trim=False), self.grader, [kept])
-        return trace.close(local, judgement, evidence, judgement.verdict)
+        return trace.close(local, judgement, await self._untrimmed(calls, trace, kept), judgement.verdict)
+
+    async def _untrimmed(self, calls: Calls, trace: Trace, graded: list[Graded]) -> Evidence:
+        """Whole nodes, as far as a token budget allows."""
+        return await refine(calls, trace, replace(self.refiner, trim=False), self.grader, [graded])
 
     async def _fall_back(self, calls: Calls, trace: Trace) -> list[Graded]:
         """Try the sources in order until one answers. Results are graded against the original question."""

@@ -12,10 +12,6 @@ from llama_index_crag.request import RequestKind
 from llama_index_crag.strips import Kept, Passage, Refiner, score_by_overlap
 
 
-def whole(graded: Sequence[Graded]) -> Evidence:
-    return {g: [(0, len(g.text))] for g in graded}
-
-
 async def refine(
     calls: Calls, trace: Trace, refiner: Refiner, grader: Grader, groups: Sequence[Sequence[Graded]]
 ) -> Evidence:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from llama_index_crag.strips.passage import Passage
 from llama_index_crag.strips.splitting import RULER, Kind
+from llama_index_crag.words import STOP_WORDS
 
 _MARKUP = r"[\s>*_(\[•\"“-]{0,8}"
 _EXCEPTION = re.compile(
@@ -12,8 +13,9 @@ _EXCEPTION = re.compile(
     r"|exclusions?|provided|only (?:if|when)|that said|even so|(?:please )?note|n\.?b|warning|caution|important"
     r"|(?:the only|the one|one|an|the) exceptions?|sin embargo|cependant|toutefois|jedoch|allerdings)\b"
     r"|但|然而|不过|除非|ただし|しかし|なお)"
-    r"|.{0,80}?(?:, however|(?:not|never|n['’]t) (?:apply|qualify|count|eligible|covered|included|valid)"
-    r"| (?:is|are) (?:excluded|exempt|excepted|waived|void))\b",
+    r"|.{0,80}?(?:, however|, though,|(?:not|never|n['’]t) (?:apply|qualify|count|eligible|covered|included|valid)"
+    r"| (?:is|are) (?:excluded|exempt|excepted|waived|void|(?:an |the )?exceptions?)"
+    r"|\b(?:(?:this|that|it) excludes|also (?:excluded|exempt)))\b",
     re.IGNORECASE | re.DOTALL,
 )
 _REFERS_BACK = re.compile(
@@ -22,6 +24,10 @@ _REFERS_BACK = re.compile(
     r"|(?:therefore|thus|hence|instead|as a result|yes|no(?=[,.]))\b|它|他|她|这|该|其|これ|それ|この|その|彼)",
     re.IGNORECASE,
 )
+_PERSON = re.compile(_MARKUP + r"(?:[^,.]{1,40}, )?(?:he|she|his|her)\b", re.IGNORECASE)
+_CAPITALISED = re.compile(r"\b[A-ZÀ-Þ]\w+")
+_REACH = 4
+"""How many sentences back "he" or "she" may find a name."""
 _LISTED = (Kind.ITEM, Kind.ROW, Kind.PROCEDURE, Kind.CODE, Kind.FIELD)
 
 
@@ -60,8 +66,12 @@ def needs_of(passage: Passage) -> list[list[int]]:
             needs[i].append(i - 1)
             for rule in _rules(passage, i):
                 needs[rule].append(i)
+            if body.endswith((":", "：")):
+                needs[i] += introduced_by(passage, i)
         elif strip.kind is not Kind.FIELD and _REFERS_BACK.match(body):
             needs[i].append(i - 1)
+            if _PERSON.match(body):
+                needs[i] += [j for j in reversed(range(max(i - _REACH, 0), i)) if _may_name(bodies[j])][:1]
         if bodies[i - 1].endswith(("?", "？")) and before.kind is not Kind.HEADING:
             needs[i].append(i - 1)
     return needs
@@ -98,6 +108,10 @@ def with_needs(chosen: Iterable[int], needs: Sequence[Sequence[int]], have: Iter
             found.add(at)
             waiting += needs[at]
     return found
+
+
+def _may_name(body: str) -> bool:
+    return any(word.lower() not in STOP_WORDS for word in _CAPITALISED.findall(body))
 
 
 def _leads_in(passage: Passage, at: int) -> bool:
