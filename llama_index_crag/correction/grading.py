@@ -1,4 +1,4 @@
-"""Asking a grader, so that nothing it does can fail the query or change the caller's nodes."""
+"""Grading private copies of nodes, so that nothing can change the caller's."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,8 +7,8 @@ from llama_index.core.schema import NodeWithScore
 
 from llama_index_crag.calls import Calls
 from llama_index_crag.correction.graded import Graded
+from llama_index_crag.graders.asking import ask_grader
 from llama_index_crag.graders.base import Grade, Grader
-from llama_index_crag.keys import describe
 from llama_index_crag.nodes import copy_of, is_media, text_of
 
 
@@ -29,15 +29,7 @@ async def grade(calls: Calls, grader: Grader, question: str, admitted: Sequence[
     readable = [g for g in admitted if g.text.strip()]
     if not readable:
         return list(admitted)
-    lent = [copy_of(g.node) for g in readable]
-    try:
-        grades = list(await calls.either(grader.grade, grader.agrade, question, lent))
-        if len(grades) != len(readable) or not all(isinstance(g, Grade) for g in grades):
-            raise TypeError(
-                f"{type(grader).__name__}.grade must return one Grade for each of the {len(readable)} nodes"
-            )
-    except Exception as error:
-        grades = [Grade(None, describe(error))] * len(readable)
+    grades = await ask_grader(calls, grader, question, [copy_of(g.node) for g in readable])
     given = dict(zip(readable, grades, strict=True))
     return [
         replace(g, grade=given[g], thresholds=given[g].thresholds or grader.thresholds) if g in given else g
