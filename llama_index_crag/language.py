@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from llama_index_crag.language_words import ASKING, ENGLISH, FOREIGN
+from llama_index_crag.language_words import ASKING, ENGLISH, FOREIGN, NAME_PARTS
 
 _SAMPLE = 200
 """Characters read at each of a long text's start, middle and end."""
@@ -25,8 +25,8 @@ class _Signs:
     words: list[str]
     """Those in Latin letters, in lower case."""
     english: int
-    foreign: int
-    """Distinct function words of other languages, and words with accents. Capitalised ones are taken for names."""
+    foreign: list[str]
+    """Function words of other languages, and words with accents. Capitalised ones are taken for names."""
     other_script: float
     """About how many words are in another script."""
 
@@ -43,25 +43,27 @@ def is_english(text: str) -> bool:
     signs = _signs(text)
     if signs.other_script > max(1, len(signs.words) / 2, 4 * signs.english):
         return False
-    return signs.foreign < max(3 if signs.english else 2, 3 * signs.english, len(signs.words) / 14)
+    if len(set(signs.foreign)) < (3 if signs.english else 2):
+        return True
+    return len(signs.foreign) < max(3 * signs.english, len(signs.words) / 10)
 
 
 def is_english_question(question: str) -> bool:
     """Whether a question may be English. It may quote a title or a term in any language."""
     signs = _signs(question)
-    words = signs.words
+    words, foreign = signs.words, len(set(signs.foreign))
     if signs.english:
-        opens_foreign = words[0] in ASKING and signs.foreign > signs.english
+        opens_foreign = words[0] in ASKING and foreign > signs.english
         quotes_english = signs.other_script > 2 * signs.english and not _opens_in_english(question, words[0])
         return not (opens_foreign or quotes_english or (words[0] not in ENGLISH and not is_english(question)))
     if signs.other_script:
         asks = words and _opens_in_english(question, words[0])
         return bool(asks) or (3 * signs.other_script < len(words) and "？" not in question)
-    if not words or (words[0] in _ENGLISH_OPENERS and signs.foreign < 2):
+    if not words or (words[0] in _ENGLISH_OPENERS and len(FOREIGN.intersection(signs.foreign)) < 2):
         return True
     asks = words[0] in ASKING or "¿" in question
     marked = question.rstrip().endswith("?")
-    return signs.foreign + 2 * asks + marked + (marked and not ASKING.isdisjoint(words)) < 3
+    return foreign + asks + marked + (marked and not ASKING.isdisjoint(words)) < 3
 
 
 def _opens_in_english(question: str, first: str) -> bool:
@@ -82,8 +84,13 @@ def _signs(text: str) -> _Signs:
             other_script = dense / _DENSE_A_WORD + (letters - dense) / _LETTERS_A_WORD
     written = _WORD.findall(text)
     words = [word.lower() for word in written]
-    plain = [word for word in written[1:] if word.islower()] if any(map(str.islower, written)) else words[1:]
-    plain += words[:1]
+    plain = words
+    if any(map(str.islower, written)):
+        # In "Ludwig van Beethoven", the small word belongs to the name.
+        triples = zip(written, written[1:], [*written[2:], ""], strict=False)
+        plain = words[:1] + [
+            b for a, b, c in triples if b.islower() and not (b in NAME_PARTS and a.istitle() and c.istitle())
+        ]
     english = sum(word in ENGLISH for word in plain)
-    foreign = len({word for word in plain if word in FOREIGN or not word.isascii()})
+    foreign = [word for word in plain if word in FOREIGN or not word.isascii()]
     return _Signs(words, english, foreign, other_script)

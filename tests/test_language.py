@@ -44,6 +44,7 @@ def test_another_language_is_unreadable_on_either_side(question, text):
         "os.path.join vs pathlib",
         "WHAT IS THE REFUND POLICY?",
         "E1042",
+        "chi square test assumptions",
         "",
     ],
 )
