@@ -4,13 +4,13 @@ Run it from the repository's root: python benchmarks/reference_logits.py
 """
 
 import json
-import runpy
 from pathlib import Path
 
 import torch
 from transformers import AutoModel, AutoModelForQuestionAnswering, AutoModelForSequenceClassification, AutoTokenizer
 
-SPEC = runpy.run_path("llama_index_crag/encoder/spec.py")
+from llama_index_crag.encoder import spec
+
 PAIRS = [
     ("How long is the soup heated?", "Pierce the film and heat the soup for four minutes. Stir it, then serve."),
     ("How long is the soup heated?", "The soup keeps for three days in a fridge, and must not be frozen twice."),
@@ -21,7 +21,7 @@ PAIRS = [
 
 
 def outputs(name, kind, texts):
-    revision = SPEC["ModelSpec"](name, "embedding").revision
+    revision = spec.ModelSpec(name, "embedding").revision
     tokenizer, model = (loader.from_pretrained(name, revision=revision) for loader in (AutoTokenizer, kind))
     for text in texts:
         encoded = tokenizer(*([part] for part in text), return_tensors="pt")
@@ -36,19 +36,17 @@ def case(texts, ids, values):
 def main():
     singles = [pair[1:] for pair in PAIRS[1:3]]
     jobs = {
-        "classification": ("CROSS_ENCODER", AutoModelForSequenceClassification, PAIRS, lambda out: out.logits),
+        "classification": (spec.CROSS_ENCODER, AutoModelForSequenceClassification, PAIRS, lambda out: out.logits),
         "answer": (
-            "READER",
+            spec.READER,
             AutoModelForQuestionAnswering,
             PAIRS,
             lambda out: torch.stack([out.start_logits, out.end_logits], -1),
         ),
-        "embedding": ("EMBEDDER", AutoModel, singles, lambda out: out.last_hidden_state.mean(1)),
+        "embedding": (spec.EMBEDDER, AutoModel, singles, lambda out: out.last_hidden_state.mean(1)),
     }
     reference = {
-        head: [
-            case(text, ids, pick(out)) for text, (ids, out) in zip(texts, outputs(SPEC[key], kind, texts), strict=True)
-        ]
+        head: [case(text, ids, pick(out)) for text, (ids, out) in zip(texts, outputs(key, kind, texts), strict=True)]
         for head, (key, kind, texts, pick) in jobs.items()
     }
     Path("tests/encoder/reference.json").write_text(json.dumps(reference) + "\n", encoding="utf-8")

@@ -59,9 +59,10 @@ def is_english_question(question: str) -> bool:
     if signs.other_script:
         asks = words and _opens_in_english(question, words[0])
         return bool(asks) or (3 * signs.other_script < len(words) and "？" not in question)
-    if not words or (words[0] in _ENGLISH_OPENERS and len(FOREIGN.intersection(signs.foreign)) < 2):
+    if not words or (words[0] in _ENGLISH_OPENERS and FOREIGN.isdisjoint(signs.foreign)):
         return True
-    asks = words[0] in ASKING or "¿" in question
+    # "Was ist ...": a name would follow the English word in capitals.
+    asks = words[0] in ASKING or "¿" in question or (words[0] == "was" and words[1] in signs.foreign)
     marked = question.rstrip().endswith("?")
     return foreign + asks + marked + (marked and not ASKING.isdisjoint(words)) < 3
 

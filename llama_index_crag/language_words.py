@@ -15,7 +15,7 @@ NAME_PARTS = _words("van von de da di del della du dos la le el al")
 
 ASKING = _words(
     "wer wen wem wessen wann wo woher wohin warum wieso weshalb wie wieviel wieviele welche welcher welches welchen",
-    "welchem wofür womit wodurch worum woraus wozu gibt ist sind kann",  # German
+    "welchem wofür womit wodurch worum woraus wozu gibt sind kann",  # German
     "qui quel quelle quels quelles quand où pourquoi combien quoi qu que lequel laquelle est",  # French
     "qué quién quiénes quien cuál cuáles cual cuándo cuando dónde donde cómo como cuánto cuánta cuántos cuántas",
     "cuanto cuantos cuantas quem qual quais quando onde quanto quanta quantos quantas porque",  # Spanish, Portuguese
@@ -32,9 +32,10 @@ ASKING = _words(
 )
 
 FOREIGN = ASKING | _words(
-    "der das den dem des ein eine einer eines einem einen und oder nicht von vom zu zum zur mit auf aus bei nach",
+    "ist der das den dem des ein eine einer eines einem einen und oder nicht von vom zu zum zur mit auf aus bei nach",
     "im sich auch als wird wurde wurden werden durch sie er es ich wir viele um bis gegen waren seit haben sein",
-    "comment le la les un une du de et au aux en dans sur avec pas sont ont il elle ils ce cette ces se sa ses ou ne je",
+    "le la les un une du de et au aux en dans sur avec pas sont ont il elle ils ce cette ces se sa ses ou ne je",
+    "comment nous vous",
     "el los las del una unos por para su sus lo al fue fueron tiene entre sobre pero como este esta mi puedo hay",
     "da dos das na nas em uma ao foi pelo pela mais seu sua com tem",
     "di della delle dei degli nel nella gli non sono alla dal dalla anche ha si ed sul",

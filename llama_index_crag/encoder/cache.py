@@ -10,13 +10,13 @@ import tempfile
 import zlib
 from pathlib import Path
 
-from llama_index_crag.encoder.checkpoint import FILES, fetch
+from llama_index_crag.encoder.files import local_files
 from llama_index_crag.encoder.spec import ModelSpec
 from llama_index_crag.folders import cache_dir
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 """Raise it whenever conversion would write something else."""
 
 _MANIFEST = "manifest.json"
@@ -25,7 +25,7 @@ _LOCK_SECONDS = 900
 
 
 def entry_of(spec: ModelSpec) -> Path:
-    identity = json.dumps([spec.source, "" if spec.is_folder else spec.revision, spec.head, spec.precision])
+    identity = json.dumps([spec.source, "" if spec.is_local else spec.revision, spec.head, spec.precision])
     label = re.sub(r"[^A-Za-z0-9.-]", "_", Path(spec.source).name)[:40]
     return cache_dir() / "models" / f"v{FORMAT}" / f"{label}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
 
@@ -81,11 +81,10 @@ def _is_sound(spec: ModelSpec, entry: Path) -> bool:
 
 
 def _source_stamp(spec: ModelSpec) -> str | list[list[int]]:
-    if not spec.is_folder:
+    if not spec.is_local:
         return f"{spec.repository}@{spec.revision}"
     # Whole seconds, since container layers drop the fraction; the ends of each file tell quicker edits apart.
-    paths = [fetch(spec, name) for name in FILES]
-    return [[path.stat().st_size, int(path.stat().st_mtime), _ends_checksum(path)] for path in paths]
+    return [[path.stat().st_size, int(path.stat().st_mtime), _ends_checksum(path)] for path in local_files(spec)]
 
 
 def _ends_checksum(path: Path, size: int = 1 << 20) -> int:

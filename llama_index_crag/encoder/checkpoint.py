@@ -1,4 +1,4 @@
-"""Finding a checkpoint's files and reading its tensors."""
+"""Reading a checkpoint's configuration and tensors."""
 
 import json
 import math
@@ -8,32 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llama_index_crag.encoder.spec import ModelSpec
-from llama_index_crag.errors import ModelError
-
 Floats = NDArray[np.float32]
 
-FILES = ("config.json", "tokenizer.json", "model.safetensors")
 _DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _MAX_HEADER = 100_000_000  # The limit of the safetensors format.
-
-
-def fetch(spec: ModelSpec, name: str) -> Path:
-    """One file of a checkpoint, downloaded with a progress bar if need be."""
-    if spec.is_folder:
-        path = Path(spec.source, name)
-        if not path.is_file():
-            raise ModelError(f"{path} does not exist. A model's folder holds {', '.join(FILES)}.")
-        return path
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(spec.repository, name, revision=spec.revision))
-    except Exception as error:
-        raise ModelError(
-            f"Could not download {name} of {spec.source} from the Hugging Face Hub ({type(error).__name__}). "
-            "Check the name and the connection, or name a folder that holds the model."
-        ) from error
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from llama_index_crag.encoder.checkpoint import Floats
 
 WEIGHTS = "weights.bin"
 _FUSED = {"DynamicQuantizeMatMul", "MultiHeadAttention", "SkipLayerNormalization", "Gelu", "FastGelu"}
-_ALIGNMENT = 65536  # Lets ONNX Runtime map a tensor on every platform.
+ALIGNMENT = 65536  # Lets ONNX Runtime map a tensor on every platform.
 
 
 def quantize(weight: Floats) -> tuple[NDArray[np.int8], Floats]:
@@ -35,10 +35,10 @@ class Graph:
 
     def constant(self, values: NDArray[Any]) -> str:
         name = f"c{len(self._tensors)}"
-        if values.nbytes < _ALIGNMENT:
+        if values.nbytes < ALIGNMENT:
             self._tensors.append(numpy_helper.from_array(values, name))
             return name
-        self._weights.write(bytes(-self._weights.tell() % _ALIGNMENT))
+        self._weights.write(bytes(-self._weights.tell() % ALIGNMENT))
         tensor = TensorProto(name=name, dims=values.shape, data_type=helper.np_dtype_to_tensor_dtype(values.dtype))
         tensor.data_location = TensorProto.EXTERNAL
         for key, value in (("location", WEIGHTS), ("offset", self._weights.tell()), ("length", values.nbytes)):

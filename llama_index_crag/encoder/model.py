@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from llama_index_crag.encoder.cache import converted
 from llama_index_crag.encoder.checkpoint import Floats, read_json
 from llama_index_crag.encoder.pool import run_all
+from llama_index_crag.encoder.providers import Providers
+from llama_index_crag.encoder.session import Session
 from llama_index_crag.encoder.spec import ModelSpec
 from llama_index_crag.encoder.tokens import Input, Tokenizer
 from llama_index_crag.errors import ModelError
@@ -23,27 +23,25 @@ _FIRST_WAIT, _LONGEST_WAIT = 30.0, 900.0
 class Model:
     """A converted model and its tokenizer. Safe to use from several threads, and in a forked child."""
 
-    def __init__(self, folder: Path) -> None:
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = options.inter_op_num_threads = 1
-        options.enable_mem_pattern = False  # It would keep a plan for each length of input.
-        options.log_severity_level = 3
-        self._session = onnxruntime.InferenceSession(str(folder / "model.onnx"), options, ["CPUExecutionProvider"])
+    def __init__(self, folder: Path, providers: Providers = ()) -> None:
+        settings = read_json(folder / "settings.json")
+        self._session = Session(folder / "model.onnx", settings["head"], providers)
         self.tokenizer = Tokenizer(folder / "tokenizer.json")
-        self.room: int = read_json(folder / "settings.json")["max_tokens"] - self.tokenizer.overhead
+        self.room: int = settings["max_tokens"] - self.tokenizer.overhead
         """How many tokens of text fit in one input."""
+        self.multilingual: bool = settings["multilingual"]
+        """Whether its vocabulary was made for a language other than English, or for many."""
+        self.fingerprint: str = settings["fingerprint"]
+        """A digest of the checkpoint's content, head and precision; the same on every machine."""
+        if self._session.exported:  # A graph that does not fit should fail now, and not at each query.
+            words = self.tokenizer.encode("a test").ids
+            self._session.run(self.tokenizer.pair(words, words))
 
     def run(self, inputs: Sequence[Input]) -> list[Floats]:
         """A `[rows, values]` array for each input: a row for each token from a reader, else a single row."""
         longest_first = sorted(range(len(inputs)), key=lambda i: -len(inputs[i].ids))
-        outputs = dict(zip(longest_first, run_all(self._run, [inputs[i] for i in longest_first]), strict=True))
+        outputs = dict(zip(longest_first, run_all(self._session.run, [inputs[i] for i in longest_first]), strict=True))
         return [outputs[i] for i in range(len(inputs))]
-
-    def _run(self, sequence: Input) -> Floats:
-        feed = {"ids": np.array([sequence.ids], np.int64), "types": np.array([sequence.types], np.int64)}
-        return np.array(self._session.run(None, feed)[0][0], np.float32)
 
 
 @dataclass(frozen=True)
@@ -79,7 +77,7 @@ def _load(spec: ModelSpec, retry: bool) -> Model:
         if failure and not retry and time.monotonic() < failure.at + failure.wait:
             raise ModelError(failure.message)
         try:
-            _models[spec] = Model(converted(spec))
+            _models[spec] = Model(converted(spec), spec.providers)
         except Exception as error:  # ONNX Runtime and tokenizers raise bare Exceptions.
             message = _explain(spec, error)
             wait = min(2 * failure.wait, _LONGEST_WAIT) if failure else _FIRST_WAIT
@@ -94,4 +92,5 @@ def _explain(spec: ModelSpec, error: Exception) -> str:
     if isinstance(error, OSError):
         return f"Could not load {spec.source}: {error}. Check the disk, or set CRAG_CACHE_DIR to another folder."
     cause = f"its configuration lacks {error}" if isinstance(error, KeyError) else error
-    return f"Could not load {spec.source}: {cause}. Name a BERT, RoBERTa, XLM-RoBERTa or ELECTRA checkpoint that fits."
+    remedy = "Name a BERT, RoBERTa, XLM-RoBERTa or ELECTRA checkpoint that fits, or an ONNX export of another model."
+    return f"Could not load {spec.source}: {cause}. {remedy}"

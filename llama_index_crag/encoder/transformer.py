@@ -30,7 +30,7 @@ def check(config: Mapping[str, Any]) -> None:
 
 def first_position(config: Mapping[str, Any]) -> int:
     """RoBERTa counts positions from after its padding id."""
-    return int(config.get("pad_token_id", 1)) + 1 if "roberta" in config["model_type"] else 0
+    return int(config.get("pad_token_id", 1)) + 1 if "roberta" in config.get("model_type", "") else 0
 
 
 class Transformer:
