@@ -1,0 +1,178 @@
+"""Final answers on Natural Questions, through the engine and embedded Qdrant. In percent, but for tokens.
+
+The index holds the passages of half of the titles, and the "web" those of all. Each gives its top three by
+all-MiniLM-L6-v2. The generator is flan-t5-base, with one template for every row; it is not asked to refuse.
+An answer is right if it holds an accepted one. Prompt tokens are the mean over all questions, a refusal counting 0.
+Embeddings and generations are kept in the user's cache folder, so a second run is quicker.
+"""
+
+import hashlib
+import json
+import sqlite3
+import uuid
+from contextlib import closing
+from statistics import fmean
+
+from llama_index.core import PromptTemplate, StorageContext, VectorStoreIndex
+from llama_index.core.llms import CompletionResponse, CustomLLM, LLMMetadata
+from llama_index.core.query_engine import RetrieverQueryEngine
+from llama_index.core.retrievers import BaseRetriever
+from llama_index.core.schema import MetadataMode, TextNode
+from suites import arguments, holds_answer, percent, print_table, read_suite
+from tqdm import tqdm
+
+from llama_index_crag import CorrectivePostprocessor, CorrectiveQueryEngine, correction_of
+from llama_index_crag.encoder.embedding import LocalEmbedding
+from llama_index_crag.encoder.model import load
+from llama_index_crag.encoder.pool import usable_cores
+from llama_index_crag.encoder.spec import EMBEDDER, ModelSpec
+from llama_index_crag.folders import cache_dir
+from llama_index_crag.sources import RetrieverSource
+
+GENERATOR, REVISION = "google/flan-t5-base", "7bcac572ce56db69c1ea7c8af255c5d7c9672fc2"
+TEMPLATE = PromptTemplate(
+    "Answer the question from the context.\n\nContext: {context_str}\n\nQuestion: {query_str}\nAnswer:"
+)
+TOP_K, MAX_NEW_TOKENS = 3, 24
+
+
+def remembered(kind, texts, compute, batch):
+    """`compute` of each text, in batches of like length, run only for those that an earlier run has not stored."""
+    keys = {text: hashlib.sha256(f"{kind}\n{text}".encode()).hexdigest() for text in texts}
+    cache_dir().mkdir(parents=True, exist_ok=True)
+    with closing(sqlite3.connect(cache_dir() / "benchmark-answers-v1.sqlite")) as store:
+        store.execute("create table if not exists results (key text primary key, value text)")
+        known = dict(store.execute("select key, value from results"))
+        missing = sorted((text for text, key in keys.items() if key not in known), key=len)
+        for start in tqdm(range(0, len(missing), batch), desc=kind, disable=None):
+            part = missing[start : start + batch]
+            fresh = {keys[text]: json.dumps(value) for text, value in zip(part, compute(part), strict=True)}
+            with store:
+                store.executemany("insert or replace into results values (?, ?)", fresh.items())
+            known |= fresh
+    return [json.loads(known[keys[text]]) for text in texts]
+
+
+class Recorder(CustomLLM):
+    """Notes the engine's prompts, so that the generator can answer them afterwards in batches."""
+
+    prompts: list[str]
+
+    @property
+    def metadata(self):
+        return LLMMetadata(context_window=100_000)
+
+    def complete(self, prompt, formatted=False, **options):
+        self.prompts.append(prompt)
+        return CompletionResponse(text="noted")
+
+    def stream_complete(self, prompt, formatted=False, **options):
+        yield self.complete(prompt)
+
+
+class Union(BaseRetriever):
+    def __init__(self, *retrievers):
+        super().__init__()
+        self.retrievers = retrievers
+
+    def _retrieve(self, query_bundle):
+        return list({n.node_id: n for each in self.retrievers for n in each.retrieve(query_bundle)}.values())
+
+
+def is_indexed(title):
+    return hashlib.sha256(title.encode()).digest()[0] % 2 == 0
+
+
+def retrievers(cases):
+    """Of the index, and of the web."""
+    from llama_index.vector_stores.qdrant import QdrantVectorStore
+    from qdrant_client import QdrantClient
+
+    passages = dict.fromkeys((p["title"], p["text"]) for case in cases for p in case["passages"])
+    nodes = [
+        TextNode(id_=str(uuid.UUID(int=place)), text=text, metadata={"title": title})
+        for place, (title, text) in enumerate(passages)
+    ]
+    embedder, (model,) = LocalEmbedding(), load(ModelSpec(EMBEDDER, "embedding"))
+    texts = [node.get_content(MetadataMode.EMBED) for node in nodes]
+    vectors = remembered(f"embedding {model.fingerprint}", texts, embedder.get_text_embedding_batch, 64)
+    for node, vector in zip(nodes, vectors, strict=True):
+        node.embedding = vector
+    client = QdrantClient(":memory:")
+    for name, held in (("index", [node for node in nodes if is_indexed(node.metadata["title"])]), ("web", nodes)):
+        storage = StorageContext.from_defaults(vector_store=QdrantVectorStore(name, client=client))
+        yield VectorStoreIndex(held, storage_context=storage, embed_model=embedder).as_retriever(similarity_top_k=TOP_K)
+
+
+def ask(engine, recorder, question):
+    """The prompt, or None for a refusal, and whether a fallback was searched."""
+    recorder.prompts.clear()
+    response = engine.query(question)
+    if len(recorder.prompts) > 1:
+        raise SystemExit(f"The engine wrote several prompts for {question!r}; this benchmark can score only one.")
+    searched = isinstance(engine, CorrectiveQueryEngine) and bool(correction_of(response).hops)
+    return next(iter(recorder.prompts), None), searched
+
+
+def generate(prompts):
+    """For each prompt, its answer and its length in tokens. Decoding is greedy, and no prompt is cut."""
+    import torch
+    from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+    torch.set_num_threads(usable_cores())
+    tokenizer = AutoTokenizer.from_pretrained(GENERATOR, revision=REVISION)
+    model = AutoModelForSeq2SeqLM.from_pretrained(GENERATOR, revision=REVISION).eval()
+
+    def compute(batch):
+        inputs = tokenizer(batch, return_tensors="pt", padding=True, verbose=False)
+        outputs = model.generate(**inputs, max_new_tokens=MAX_NEW_TOKENS, do_sample=False)
+        lengths = inputs.attention_mask.sum(1).tolist()
+        return list(zip(tokenizer.batch_decode(outputs, skip_special_tokens=True), lengths, strict=True))
+
+    return dict(zip(prompts, remembered(f"{GENERATOR} {MAX_NEW_TOKENS}", prompts, compute, 8), strict=True))
+
+
+def figures(cases, runs, generated):
+    given = [generated[prompt] if prompt else (None, 0) for prompt, _ in runs]
+    right = [
+        None if text is None else holds_answer(text, c["answers"]) for c, (text, _) in zip(cases, given, strict=True)
+    ]
+    row = {
+        name: percent(r is mark for r in right) for name, mark in (("right", True), ("wrong", False), ("refused", None))
+    }
+    return row | {
+        "searched": percent(searched for _, searched in runs),
+        "prompt tokens": round(fmean(n for _, n in given)),
+    }
+
+
+def main():
+    parser = arguments(__doc__, limit=200)
+    parser.add_argument(
+        "--corpus", type=int, help="index the passages of only the first N questions, for a quick trial"
+    )
+    args = parser.parse_args()
+    suite = read_suite(args.data, "nq")
+    cases = suite[: args.limit]
+    index, web = retrievers(suite[: args.corpus])
+    CorrectivePostprocessor().warmup()
+    recorder = Recorder(prompts=[])
+    options = {"llm": recorder, "text_qa_template": TEMPLATE}
+    engines = {
+        "plain RAG": RetrieverQueryEngine.from_args(index, **options),
+        "always search": RetrieverQueryEngine.from_args(Union(index, web), **options),
+        "corrective": CorrectiveQueryEngine.from_args(index, fallback=RetrieverSource(web, "web"), **options),
+        "corrective, no fallback": CorrectiveQueryEngine.from_args(index, **options),
+    }
+    runs = {
+        name: [ask(engine, recorder, case["question"]) for case in tqdm(cases, desc=name, disable=None)]
+        for name, engine in engines.items()
+    }
+    generated = generate([prompt for row in runs.values() for prompt, _ in row if prompt])
+    rows = {name: figures(cases, row, generated) for name, row in runs.items()}
+    rows["always search"]["searched"] = 100.0
+    print_table(f"{len(cases)} questions", rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+"""The default cascade, with an LLM's recorded decisions as its second grader, against that LLM alone.
+
+The decisions are NoMIRACL's, made with its authors' prompt and about the whole set: no LLM is called.
+Accuracy is balanced; asked is the share of cases on which the LLM was needed.
+"""
+
+from suites import arguments, balanced_accuracy, nodes_of, percent, print_table, read_suite
+
+from llama_index_crag import CorrectivePostprocessor, Verdict
+from llama_index_crag.graders import CascadeGrader, Grade, Grader, LocalGrader
+
+
+class Recorded(Grader):
+    def __init__(self, present):
+        self.present, self.asked = present, False
+
+    def grade(self, question, nodes):
+        self.asked = True
+        return [Grade(float(self.present), "recorded")] * len(nodes)
+
+
+def compare(cases, llm, first):
+    seconds = [Recorded(case["recorded"][llm]) for case in cases]
+    trusted = []
+    for case, second in zip(cases, seconds, strict=True):
+        corrector = CorrectivePostprocessor(CascadeGrader(first, second))
+        trusted.append(corrector.correct(case["question"], nodes_of(case["passages"])).verdict is Verdict.CORRECT)
+    return {
+        f"{llm} alone": {"accuracy": balanced_accuracy(cases, [s.present for s in seconds]), "asked": 100.0},
+        "cascade": {"accuracy": balanced_accuracy(cases, trusted), "asked": percent(s.asked for s in seconds)},
+    }
+
+
+def main():
+    parser = arguments(__doc__)
+    parser.add_argument("--suites", nargs="+", default=["nomiracl-en", "nomiracl-multi"])
+    parser.add_argument("--llm", default="gpt-4", choices=["gpt-4", "gpt-3.5", "mixtral-8x7b"])
+    args = parser.parse_args()
+    first = LocalGrader()
+    first.warmup()
+    for name in args.suites:
+        cases = [case for case in read_suite(args.data, name, args.limit) if args.llm in case.get("recorded", ())]
+        print_table(f"{name}, {len(cases)} cases", compare(cases, args.llm, first))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+import importlib
+from pathlib import Path
+
+import pytest
+
+from llama_index_crag import Verdict
+from llama_index_crag.graders import Grade, Grader
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    return importlib.import_module
+
+
+def case(answerable, text="0123456789", **more):
+    return {"question": "How long is the soup heated?", "answerable": answerable, "passages": [{"text": text}], **more}
+
+
+def test_quality_figures_follow_their_definitions(script):
+    outcome = script("systems").Outcome
+    marked = case(True, passages=[{"text": "0123456789", "evidence": [[0, 4], [4, 10]]}])
+    runs = [
+        (marked, outcome(Verdict.CORRECT, 0.9, ["2345"], {0: [[2, 6]]})),
+        (marked, outcome(Verdict.INCORRECT, 0.2, [], {})),
+        (case(False), outcome(Verdict.AMBIGUOUS, 0.5, ["0"], {}, ungraded=True)),
+        (case(False), outcome(Verdict.INCORRECT, 0.2, [], {})),
+    ]
+    assert script("quality").figures(*zip(*runs, strict=True)) == {
+        **{"cases": 4, "accuracy": 75, "auc": 62.5, "discarded": 50, "caught": 50},
+        **{"misled": 0, "ungraded": 25, "evidence": 50, "size": 40},
+    }
+
+
+def test_an_answer_counts_only_as_whole_words(script):
+    holds = script("suites").holds_answer
+    assert holds("Made in the u.s. in 1975.", ["", "U.S."])
+    assert not holds("It cost 19750.", ["", "1975"])
+
+
+def test_the_cascade_counts_only_unsure_cases_as_asked(script):
+    class First(Grader):
+        def grade(self, question, nodes):
+            return [Grade(float(node.text)) for node in nodes]
+
+    cases = [case(True, "0.5", recorded={"llm": True}), case(False, "0.0", recorded={"llm": True})]
+    assert script("cascade").compare(cases, "llm", First()) == {
+        "llm alone": {"accuracy": 50, "asked": 100},
+        "cascade": {"accuracy": 100, "asked": 50},
+    }
+
+
+def test_both_llm_clients_can_read_the_loopback_server(script):
+    rows = script("speed").race_llms([case(True, "Heat the soup for four minutes.")], delay=0)
+    assert [rows[name]["calls a case"] for name in ("StructuredLLMRerank", "LLMGrader")] == ["1.00", "1.00"]
+
+
+def test_a_generation_is_computed_once(script, tmp_path, monkeypatch):
+    monkeypatch.setenv("CRAG_CACHE_DIR", str(tmp_path))
+    remembered = script("answers").remembered
+    assert remembered("kind", ["bb", "a", "bb"], lambda texts: [len(text) for text in texts], 8) == [2, 1, 2]
+    assert remembered("kind", ["a", "ccc"], lambda texts: [0] * len(texts), 8) == [1, 0]
