@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from llama_index.core.base.llms.base import BaseLLM
 from llama_index.core.llms import LLM
+from llama_index.core.postprocessor.types import BaseNodePostprocessor
 
 from llama_index_crag.correction.loop import Loop
 from llama_index_crag.correction.policy import Policy
@@ -43,6 +44,8 @@ def llms_in(part: object) -> Iterator[BaseLLM]:
     """The LLMs that graders hold, however they are nested."""
     if isinstance(part, LLMCaller):
         yield part.llm
+    elif isinstance(part, BaseNodePostprocessor):
+        yield from (value for value in vars(part).values() if isinstance(value, BaseLLM))
     elif isinstance(part, Grader | tuple):
         for inner in part if isinstance(part, tuple) else vars(part).values():
             yield from llms_in(inner)

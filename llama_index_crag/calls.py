@@ -5,7 +5,9 @@ event loop. With `BLOCKING` it never suspends, so `finish` runs it on the caller
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
@@ -20,6 +22,9 @@ class Calls(Protocol):
     async def compute(self, work: Callable[..., T], /, *args: Any) -> T:
         """Run blocking work without blocking an event loop."""
 
+    async def gather(self, works: Sequence[Callable[[], Coroutine[Any, Any, T]]], limit: int) -> list[T]:
+        """The results in order, with at most `limit` works running at once. They must handle their own failures."""
+
 
 class _Blocking:
     async def either(
@@ -30,6 +35,20 @@ class _Blocking:
     async def compute(self, work: Callable[..., T], /, *args: Any) -> T:
         return work(*args)
 
+    async def gather(self, works: Sequence[Callable[[], Coroutine[Any, Any, T]]], limit: int) -> list[T]:
+        if min(limit, len(works)) <= 1:
+            return [await work() for work in works]
+
+        def run(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+            return finish(work())
+
+        pool = ThreadPoolExecutor(limit, thread_name_prefix="crag-gather")
+        try:
+            futures = [pool.submit(copy_context().run, run, work) for work in works]
+            return [future.result() for future in futures]
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
 
 class _Awaiting:
     async def either(
@@ -39,6 +58,15 @@ class _Awaiting:
 
     async def compute(self, work: Callable[..., T], /, *args: Any) -> T:
         return await asyncio.to_thread(work, *args)
+
+    async def gather(self, works: Sequence[Callable[[], Coroutine[Any, Any, T]]], limit: int) -> list[T]:
+        slots = asyncio.Semaphore(limit)
+
+        async def run(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+            async with slots:
+                return await work()
+
+        return await asyncio.gather(*map(run, works))
 
 
 BLOCKING: Calls = _Blocking()

@@ -1,6 +1,6 @@
 """Corrective RAG as a node postprocessor."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from llama_index.core.bridge.pydantic import ConfigDict, PrivateAttr
@@ -12,11 +12,14 @@ from llama_index.core.schema import NodeWithScore, QueryBundle
 
 from llama_index_crag.assembly import Fallback, assemble, llms_in
 from llama_index_crag.calls import AWAITING, BLOCKING, Calls, finish
+from llama_index_crag.correction.batch import correct_many
 from llama_index_crag.correction.carrier import DEFAULT_NOTICE, SMALL_TALK_NOTICE, notice_node
+from llama_index_crag.correction.grading import Given
 from llama_index_crag.correction.loop import Loop
 from llama_index_crag.correction.policy import Policy
 from llama_index_crag.correction.record import Correction
 from llama_index_crag.graders import Grader
+from llama_index_crag.graders.base import Case
 from llama_index_crag.strips import Refiner
 from llama_index_crag.warnings_log import WarningsLog
 
@@ -31,7 +34,7 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
         fallback: "tavily", a `Source`, or a list of them, tried in order. Without one nothing is searched.
         llm: settles unsure grades (unless `grader` is given) and rewrites the search query.
         refiner: turns trimming off, or sets a token budget.
-        policy: what to do when the evidence is Ambiguous or could not be graded.
+        policy: what to do when the evidence is Ambiguous or could not be graded, and how the verdict is reached.
         notice: the text of the one node returned when no evidence is left. None returns no node; a stock engine then
             answers "Empty Response" and loses the correction.
     """
@@ -80,15 +83,34 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
     async def acorrect(self, question: str, nodes: Sequence[NodeWithScore]) -> Correction:
         return await self._correct(AWAITING, question, nodes)
 
-    async def _correct(self, calls: Calls, question: str, nodes: Sequence[NodeWithScore]) -> Correction:
-        if not isinstance(question, str):
-            raise TypeError(f"The question must be a str, not {type(question).__name__}.")
-        if not question.strip():
-            raise ValueError("The question is blank, so there is nothing to grade the nodes against.")
+    @dispatcher.span
+    def correct_many(self, pairs: Iterable[Case], *, show_progress: bool = False, workers: int = 4) -> list[Correction]:
+        """Correct `(question, nodes)` pairs, sharing the work of grading them. The results are in order.
+
+        A pair that fails gives a refused, ungraded correction whose warning says why. After grading, `workers` pairs
+        are searched and refined at once; 1 keeps that on the calling thread.
+        """
+        return finish(self._correct_many(BLOCKING, pairs, show_progress, workers))
+
+    @dispatcher.span
+    async def acorrect_many(
+        self, pairs: Iterable[Case], *, show_progress: bool = False, workers: int = 4
+    ) -> list[Correction]:
+        return await self._correct_many(AWAITING, pairs, show_progress, workers)
+
+    async def _correct_many(self, calls: Calls, pairs: Iterable[Case], bar: bool, workers: int) -> list[Correction]:
+        corrections = await correct_many(calls, self._loop, self._correct, pairs, workers=workers, show_progress=bar)
+        for warning in dict.fromkeys(w for correction in corrections for w in correction.warnings):
+            self._log.warn(warning)
+        return corrections
+
+    async def _correct(
+        self, calls: Calls, question: str, nodes: Sequence[NodeWithScore], given: Given | None = None
+    ) -> Correction:
         nodes = list(nodes)
         payload = {EventPayload.QUERY_STR: question, EventPayload.NODES: nodes}
         with self.callback_manager.event(CBEventType.RERANKING, payload=payload) as event:  # type: ignore[arg-type]
-            correction = await self._loop.correct(calls, question, nodes)
+            correction = await self._loop.correct(calls, question, nodes, given)
             event.on_end(payload={EventPayload.NODES: list(correction.nodes)})
         for warning in correction.warnings:
             self._log.warn(warning)

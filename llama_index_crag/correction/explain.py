@@ -30,7 +30,7 @@ def _lines(c: Correction) -> Iterator[str]:
     yield f"Question: {_short(c.question, 200)}"
     if c.request in _REQUESTS:
         yield f"Request:  {_REQUESTS[c.request]}"
-    if not c.passed_through:
+    if not c.passed_through and c.trusted_above is None:
         yield from _grades(c.grades)
     yield f"Verdict:  {c.verdict.title()} ({_why(c)})"
     for hop in c.hops:
@@ -54,10 +54,12 @@ def _grades(grades: Sequence[NodeGrade]) -> Iterator[str]:
 
 
 def _why(c: Correction) -> str:
-    if not c.grades:
+    if not c.grades and not c.ungraded:
         return "nothing was retrieved"
     if c.passed_through:
         return "not graded"
+    if c.trusted_above is not None:
+        return f"not graded: a retriever score is above {c.trusted_above:g}"
     if c.ungraded or c.thresholds is None:
         return "could not grade, so nothing was searched"
     high, low = f"{c.thresholds.correct:.3g}", f"{c.thresholds.incorrect:.3g}"
@@ -66,7 +68,7 @@ def _why(c: Correction) -> str:
         Verdict.AMBIGUOUS: f"between the thresholds {low} and {high}",
         Verdict.INCORRECT: f"below the threshold {low}",
     }
-    return f"score {c.confidence:.2f} is {crossed[c.verdict]}"
+    return f"{'mean ' if c.combine == 'mean' else ''}score {c.confidence:.2f} is {crossed[c.verdict]}"
 
 
 def _hop(hop: Hop) -> Iterator[str]:

@@ -7,16 +7,15 @@ from llama_index.core.schema import NodeWithScore
 
 from llama_index_crag.calls import Calls
 from llama_index_crag.correction.graded import Graded, Judgement, judge
-from llama_index_crag.correction.grading import admit, grade
+from llama_index_crag.correction.grading import Given, admit, grade
 from llama_index_crag.correction.policy import Policy
-from llama_index_crag.correction.record import PASSED_THROUGH, Correction, Hop, Outcome
+from llama_index_crag.correction.record import Correction, Hop, Outcome
 from llama_index_crag.correction.refining import refine
-from llama_index_crag.correction.trace import Evidence, Trace
+from llama_index_crag.correction.trace import Trace
 from llama_index_crag.errors import GradingError
 from llama_index_crag.graders.base import Grader
 from llama_index_crag.keys import describe
 from llama_index_crag.llm import LLMCaller
-from llama_index_crag.request import read_request
 from llama_index_crag.sources.base import Source
 from llama_index_crag.sources.rewrite import rewrite
 from llama_index_crag.strips import Refiner
@@ -31,15 +30,18 @@ class Loop:
     refiner: Refiner
     policy: Policy
 
-    async def correct(self, calls: Calls, question: str, nodes: Sequence[NodeWithScore]) -> Correction:
-        trace = Trace(question, read_request(question))
+    async def correct(
+        self, calls: Calls, question: str, nodes: Sequence[NodeWithScore], given: Given | None = None
+    ) -> Correction:
+        trace = Trace.open(question)
         local = admit(nodes, self.grader)
-        if trace.request.kind in PASSED_THROUGH:
-            judgement = replace(judge(local), ungraded=False)
-            return trace.close(local, judgement, await self._untrimmed(calls, trace, local), judgement.verdict)
+        if trace.passed_through:
+            return await self._pass_on(calls, trace, local, replace(judge(local), ungraded=False))
+        if (limit := self.policy.trust_above) is not None and self.policy.trusts(g.node for g in local):
+            return await self._pass_on(calls, trace, local, Judgement(Verdict.CORRECT, 1.0, trusted_above=float(limit)))
 
-        local = await self._grade(calls, trace, local, "grade")
-        judgement = judge(local)
+        local = await grade(calls, trace, self.grader, local, "grade", given)
+        judgement = judge(local, self.policy.combine)
         if judgement.ungraded:
             return await self._ungraded(calls, trace, local, judgement)
 
@@ -52,23 +54,18 @@ class Loop:
         evidence = await refine(calls, trace, self.refiner, self.grader, [kept, found])
         return trace.close(local, judgement, evidence, final if evidence else Verdict.INCORRECT)
 
-    async def _grade(self, calls: Calls, trace: Trace, admitted: list[Graded], stage: str) -> list[Graded]:
-        with trace.stage(stage):
-            graded = await grade(calls, self.grader, trace.question, admitted)
-        trace.warnings += [g.grade.warning for g in graded if g.grade.warning]
-        trace.warnings += [f"Could not grade: {g.grade.reason}" for g in graded if g.verdict is None and g.text.strip()]
-        return graded
-
     async def _ungraded(self, calls: Calls, trace: Trace, local: list[Graded], judgement: Judgement) -> Correction:
         if self.policy.ungraded == "raise":
             reason = next(g.grade.reason for g in local if g.verdict is None)
             raise GradingError(f"Could not grade: {reason}. Policy(ungraded='pass') would pass the nodes on instead.")
-        kept = local if self.policy.ungraded == "pass" else []
-        return trace.close(local, judgement, await self._untrimmed(calls, trace, kept), judgement.verdict)
+        if self.policy.ungraded == "refuse":
+            return trace.close(local, judgement, {}, judgement.verdict)
+        return await self._pass_on(calls, trace, local, judgement)
 
-    async def _untrimmed(self, calls: Calls, trace: Trace, graded: list[Graded]) -> Evidence:
+    async def _pass_on(self, calls: Calls, trace: Trace, local: list[Graded], judgement: Judgement) -> Correction:
         """Whole nodes, as far as a token budget allows."""
-        return await refine(calls, trace, replace(self.refiner, trim=False), self.grader, [graded])
+        evidence = await refine(calls, trace, replace(self.refiner, trim=False), self.grader, [local])
+        return trace.close(local, judgement, evidence, judgement.verdict)
 
     async def _fall_back(self, calls: Calls, trace: Trace) -> list[Graded]:
         """Try the sources in order until one answers. Results are graded against the original question."""
@@ -92,7 +89,7 @@ class Loop:
             trace.searches.append((Hop(source.name, query, Outcome.FAILED, describe(error)), []))
             return []
         results = [replace(g, origin=source.name, external=source.external) for g in results]
-        results = await self._grade(calls, trace, results, "grade results")
+        results = await grade(calls, trace, self.grader, results, "grade results")
         helpful = [g for g in results if g.helps]
         if helpful or not results:
             outcome = Outcome.FOUND if helpful else Outcome.NOTHING

@@ -63,7 +63,8 @@ class Correction:
     """What was decided for one question, and why.
 
     `verdict` and `confidence` are about the retrieved nodes; `final_verdict` is about `nodes`, the evidence that the
-    generator gets. `thresholds` are those of the grade that decided `verdict`.
+    generator gets. `thresholds` are those of the grade that decided `verdict`, and `combine` says whether that was
+    the best grade or the mean. `trusted_above` is the policy's retriever score, if one above it skipped the grading.
     """
 
     question: str
@@ -80,6 +81,8 @@ class Correction:
     warnings: tuple[str, ...] = ()
     stages: tuple[Stage, ...] = ()
     id: str = ""
+    combine: str = "best"
+    trusted_above: float | None = None
 
     @property
     def passed_through(self) -> bool:

@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from uuid import uuid4
 
+from llama_index_crag.cleaning import clean_question
 from llama_index_crag.correction.carrier import attach
 from llama_index_crag.correction.evidence import evidence_node, tell_generator
 from llama_index_crag.correction.graded import Graded, Judgement
 from llama_index_crag.correction.record import PASSED_THROUGH, Correction, Hop, NodeGrade, Stage
 from llama_index_crag.nodes import Span, title_of
-from llama_index_crag.request import Request, RequestKind
+from llama_index_crag.request import Request, RequestKind, read_request
 from llama_index_crag.verdict import Verdict
 
 Evidence = Mapping[Graded, Sequence[Span]]
@@ -19,11 +20,26 @@ Evidence = Mapping[Graded, Sequence[Span]]
 
 @dataclass
 class Trace:
+    asked: str
     question: str
+    """`asked`, cleaned. Graders and sources get this one."""
     request: Request
     searches: list[tuple[Hop, list[Graded]]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     stages: list[Stage] = field(default_factory=list)
+
+    @classmethod
+    def open(cls, asked: str) -> "Trace":
+        if not isinstance(asked, str):
+            raise TypeError(f"The question must be a str, not {type(asked).__name__}.")
+        question = clean_question(asked)
+        if not question.strip():
+            raise ValueError("The question is blank, so there is nothing to grade the nodes against.")
+        return cls(asked, question, read_request(question))
+
+    @property
+    def passed_through(self) -> bool:
+        return self.request.kind in PASSED_THROUGH
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -36,11 +52,10 @@ class Trace:
     def close(self, local: Sequence[Graded], judgement: Judgement, evidence: Evidence, final: Verdict) -> Correction:
         """Build the evidence nodes and the record that they carry."""
         nodes = tuple(evidence_node(graded, spans) for graded, spans in evidence.items())
-        passed = self.request.kind in PASSED_THROUGH
-        if nodes and final is Verdict.AMBIGUOUS and not passed and not judgement.ungraded:
+        if nodes and final is Verdict.AMBIGUOUS and not self.passed_through and not judgement.ungraded:
             tell_generator(nodes[0], "evidence_caution", "the context may not fully answer the question")
         correction = Correction(
-            question=self.question,
+            question=self.asked,
             verdict=judgement.verdict,
             final_verdict=final,
             confidence=judgement.confidence,
@@ -49,6 +64,8 @@ class Trace:
             ungraded=judgement.ungraded,
             request=self.request.kind,
             thresholds=judgement.thresholds,
+            combine=judgement.combine,
+            trusted_above=judgement.trusted_above,
             grades=_grades(local, evidence),
             hops=tuple(replace(hop, grades=_grades(found, evidence)) for hop, found in self.searches),
             warnings=tuple(dict.fromkeys(self.warnings)),

@@ -1,20 +1,61 @@
 """Asking a grader, so that nothing it does can fail the query."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from functools import partial
 
 from llama_index.core.schema import NodeWithScore
 
 from llama_index_crag.calls import Calls
-from llama_index_crag.graders.base import Grade, Grader
+from llama_index_crag.graders.base import Case, Grade, Grader
 from llama_index_crag.keys import describe
+from llama_index_crag.nodes import text_of
+
+AT_ONCE = 4
+"""Sets of nodes, or LLM calls, in flight during a batch."""
 
 
 async def ask_grader(calls: Calls, grader: Grader, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
     """One grade for each node. If the grader raises or returns anything else, all are "could not grade"."""
     try:
-        grades = list(await calls.either(grader.grade, grader.agrade, question, list(nodes)))
-        if len(grades) != len(nodes) or not all(isinstance(grade, Grade) for grade in grades):
-            raise TypeError(f"{type(grader).__name__}.grade must return one Grade for each of the {len(nodes)} nodes")
+        return _checked(grader, await calls.either(grader.grade, grader.agrade, question, list(nodes)), nodes)
     except Exception as error:
         return [Grade(None, describe(error))] * len(nodes)
+
+
+async def ask_many(calls: Calls, grader: Grader, cases: Sequence[Case]) -> list[list[Grade]]:
+    """`ask_grader` for a batch. If the batch fails each case is asked alone, so that a bad one loses only itself."""
+    if not cases:
+        return []
+    try:
+        rows = await calls.either(grader.grade_many, grader.agrade_many, list(cases))
+        return [_checked(grader, row, nodes) for row, (_, nodes) in zip(rows, cases, strict=True)]
+    except Exception:
+        return await ask_each(calls, grader, cases)
+
+
+async def ask_each(calls: Calls, grader: Grader, cases: Sequence[Case]) -> list[list[Grade]]:
+    """Grade the cases separately, a few at once, and identical ones once."""
+    unique, places = distinct(cases)
+    rows = await calls.gather([partial(ask_grader, calls, grader, *case) for case in unique], AT_ONCE)
+    return [list(rows[place]) for place in places]
+
+
+def distinct(cases: Sequence[Case]) -> tuple[list[Case], list[int]]:
+    """The cases without repeats, and each case's place among them."""
+    seen: dict[Hashable, int] = {}
+    unique, places = [], []
+    for question, nodes in cases:
+        # A grader may look at any of these.
+        key = question, tuple((n.node_id, n.score, text_of(n), repr(n.metadata)) for n in nodes)
+        if key not in seen:
+            seen[key] = len(unique)
+            unique.append((question, nodes))
+        places.append(seen[key])
+    return unique, places
+
+
+def _checked(grader: Grader, given: Iterable[Grade], nodes: Sequence[NodeWithScore]) -> list[Grade]:
+    grades = list(given)
+    if len(grades) != len(nodes) or not all(isinstance(grade, Grade) for grade in grades):
+        raise TypeError(f"{type(grader).__name__}.grade must return one Grade for each of the {len(nodes)} nodes")
     return grades

@@ -7,9 +7,13 @@ from dataclasses import dataclass, field
 
 from llama_index.core.schema import NodeWithScore
 
+from llama_index_crag.calls import AWAITING, BLOCKING, finish
 from llama_index_crag.nodes import Span
 from llama_index_crag.strips import Passage, score_by_overlap
 from llama_index_crag.verdict import Thresholds
+
+Case = tuple[str, Sequence[NodeWithScore]]
+"""A question and the nodes retrieved for it."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,20 @@ class Grader(ABC):
     async def agrade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
         """`grade` for async callers; by default it runs in a thread."""
         return await asyncio.to_thread(self.grade, question, nodes)
+
+    def grade_many(self, cases: Sequence[Case]) -> list[list[Grade]]:
+        """Each case's grades, for offline batches. By default a few are graded at a time, and identical ones once."""
+        from llama_index_crag.graders.asking import ask_each
+
+        return finish(ask_each(BLOCKING, self, cases))
+
+    async def agrade_many(self, cases: Sequence[Case]) -> list[list[Grade]]:
+        """`grade_many` for async callers; a subclass's own `grade_many` runs in a thread."""
+        from llama_index_crag.graders.asking import ask_each
+
+        if type(self).grade_many is not Grader.grade_many:
+            return await asyncio.to_thread(self.grade_many, cases)
+        return await ask_each(AWAITING, self, cases)
 
     def score_strips(self, question: str, passages: Sequence[Passage]) -> list[list[float]]:
         """Score each strip of each passage from 0 to 1. Those at 0.5 or more are kept; a budget cuts the lowest."""

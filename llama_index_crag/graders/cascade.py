@@ -6,8 +6,11 @@ from dataclasses import replace
 from llama_index.core.schema import NodeWithScore
 
 from llama_index_crag.calls import AWAITING, BLOCKING, Calls, finish
-from llama_index_crag.graders.asking import ask_grader
-from llama_index_crag.graders.base import Grade, Grader
+from llama_index_crag.graders.asking import ask_grader, ask_many
+from llama_index_crag.graders.base import Case, Grade, Grader
+from llama_index_crag.graders.doubting import doubt
+from llama_index_crag.graders.lexical import LexicalGrader
+from llama_index_crag.graders.llm import LLMGrader
 from llama_index_crag.strips import Passage
 from llama_index_crag.verdict import Thresholds, Verdict
 
@@ -45,6 +48,12 @@ class CascadeGrader(Grader):
     async def agrade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
         return await self._grade(AWAITING, question, nodes)
 
+    def grade_many(self, cases: Sequence[Case]) -> list[list[Grade]]:
+        return finish(self._grade_many(BLOCKING, cases))
+
+    async def agrade_many(self, cases: Sequence[Case]) -> list[list[Grade]]:
+        return await self._grade_many(AWAITING, cases)
+
     def score_strips(self, question: str, passages: Sequence[Passage]) -> list[list[float]]:
         return self.first.score_strips(question, passages)
 
@@ -62,6 +71,23 @@ class CascadeGrader(Grader):
         if not self._is_unsure(firsts):
             return firsts
         seconds = await ask_grader(calls, self.second, question, nodes)
+        return await calls.compute(self._settle_set, question, nodes, firsts, seconds)
+
+    async def _grade_many(self, calls: Calls, cases: Sequence[Case]) -> list[list[Grade]]:
+        rows = await ask_many(calls, self.first, cases)
+        unsure = [place for place, firsts in enumerate(rows) if self._is_unsure(firsts)]
+        settled = await ask_many(calls, self.second, [cases[place] for place in unsure])
+        for place, seconds in zip(unsure, settled, strict=True):
+            rows[place] = await calls.compute(self._settle_set, *cases[place], rows[place], seconds)
+        return rows
+
+    def _settle_set(
+        self, question: str, nodes: Sequence[NodeWithScore], firsts: list[Grade], seconds: list[Grade]
+    ) -> list[Grade]:
+        # A lexical grader rejects every paraphrase, so it is no second witness against one.
+        if isinstance(self.second, LLMGrader) and not isinstance(self.first, LexicalGrader):
+            rejected = [g.score is not None and g.score < (g.thresholds or self.thresholds).incorrect for g in firsts]
+            seconds = doubt(question, nodes, seconds, rejected, self.second.thresholds)
         return [self._settle(first, second) for first, second in zip(firsts, seconds, strict=True)]
 
     def _is_unsure(self, grades: Sequence[Grade]) -> bool:

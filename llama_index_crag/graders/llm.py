@@ -1,27 +1,51 @@
 """Grading by any LlamaIndex LLM."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 from llama_index.core.base.llms.base import BaseLLM
+from llama_index.core.prompts import BasePromptTemplate
 from llama_index.core.schema import NodeWithScore
 
 from llama_index_crag.calls import AWAITING, BLOCKING, Calls, finish
 from llama_index_crag.errors import GradingError, LLMError
-from llama_index_crag.graders.base import Grade, Grader
-from llama_index_crag.graders.prompt import Piece, pack, write_prompt
+from llama_index_crag.graders.asking import AT_ONCE, ask_each, distinct
+from llama_index_crag.graders.base import Case, Grade, Grader
+from llama_index_crag.graders.echo import is_echo
+from llama_index_crag.graders.prompt import Piece, pack, pieces_of, share, write_prompt, write_shared_prompt
 from llama_index_crag.graders.reply import SURE, Reading, read_reply
+from llama_index_crag.graders.rubric import Examples, Rubric, Scale
 from llama_index_crag.llm import LLMCaller
+from llama_index_crag.nodes import text_of
 from llama_index_crag.request import RequestKind, read_request
 from llama_index_crag.verdict import Thresholds
+
+TOGETHER = "together"
+"""The signal on passages that answer only when combined."""
 
 
 class LLMGrader(Grader):
     """Grades all nodes and picks their strips in one LLM call; in more only if they overflow the LLM's context.
 
     A failed call or an unreadable reply gives "could not grade", never an exception.
+
+    Args:
+        prompt: instructions to add to the built-in prompt, or a whole template with `{question}` and `{passages}`.
+        examples: graded passages for the LLM to imitate.
+        scale: ask for a number from 0 to 1, or for the "labels" yes, partly and no.
     """
 
-    def __init__(self, llm: BaseLLM | LLMCaller, *, thresholds: Thresholds | None = None) -> None:
+    def __init__(
+        self,
+        llm: BaseLLM | LLMCaller,
+        *,
+        prompt: str | BasePromptTemplate | None = None,
+        examples: Examples = (),
+        scale: Scale = "numeric",
+        thresholds: Thresholds | None = None,
+    ) -> None:
+        self._rubric = Rubric.of(prompt, examples, scale)
         self._caller = llm if isinstance(llm, LLMCaller) else LLMCaller(llm)
         if thresholds is not None:
             self.thresholds = thresholds
@@ -36,15 +60,23 @@ class LLMGrader(Grader):
     async def agrade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
         return await self._grade(AWAITING, question, nodes)
 
+    def grade_many(self, cases: Sequence[Case]) -> list[list[Grade]]:
+        return finish(self._grade_many(BLOCKING, cases))
+
+    async def agrade_many(self, cases: Sequence[Case]) -> list[list[Grade]]:
+        return await self._grade_many(AWAITING, cases)
+
     def __repr__(self) -> str:
         return f"LLMGrader({type(self.llm).__name__})"
 
     async def _grade(self, calls: Calls, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
         if not nodes:
             return []
-        broad = read_request(question).kind is RequestKind.BROAD
+        broad = _is_broad(question)
         try:
-            batches = await calls.compute(lambda: pack(question, nodes, self._caller.context_window, broad=broad))
+            batches = await calls.compute(
+                lambda: pack(question, nodes, self._caller.context_window, broad=broad, rubric=self._rubric)
+            )
         except GradingError as error:
             return [Grade(None, str(error))] * len(nodes)
         by_node: list[list[Grade]] = [[] for _ in nodes]
@@ -52,7 +84,7 @@ class LLMGrader(Grader):
         for batch in batches:
             # An LLM that has failed, after its own retries, is not made to fail again for each further batch.
             if failure is None:
-                prompt = write_prompt(question, batch, broad=broad)
+                prompt = write_prompt(question, batch, broad=broad, rubric=self._rubric)
                 try:
                     reply = await self._caller.ask(calls, prompt)
                 except LLMError as error:
@@ -61,7 +93,52 @@ class LLMGrader(Grader):
                     reading = await calls.compute(read_reply, reply.text, prompt, len(batch))
             for place, piece in enumerate(batch):
                 by_node[piece.node].append(failure or _grade_of(place, piece, reading))
-        return [self._merge(grades) for grades in by_node]
+        return await calls.compute(_unless_echo, question, nodes, [self._merge(grades) for grades in by_node])
+
+    async def _grade_many(self, calls: Calls, cases: Sequence[Case]) -> list[list[Grade]]:
+        unique, places = distinct(cases)
+        rows: dict[int, list[Grade]] = {}
+        # A user's template has room for one question.
+        groups = [] if self._rubric.template else await calls.compute(self._groups, unique)
+        for found in await calls.gather([partial(self._grade_shared, calls, group) for group in groups], AT_ONCE):
+            for place, grades in found.items():
+                rows[place] = await calls.compute(_unless_echo, *unique[place], grades)
+        alone = [place for place in range(len(unique)) if place not in rows]
+        rows |= zip(alone, await ask_each(calls, self, [unique[place] for place in alone]), strict=True)
+        return [list(rows[place]) for place in places]
+
+    def _groups(self, cases: Sequence[Case]) -> list[dict[int, tuple[str, list[Piece]]]]:
+        """The cases of each shared call, by place. Broad requests have instructions, and so calls, of their own."""
+        groups = []
+        for broad in (False, True):
+            alike = [
+                (i, (q, pieces_of(nodes))) for i, (q, nodes) in enumerate(cases) if nodes and _is_broad(q) == broad
+            ]
+            shares = share([case for _, case in alike], self._caller.context_window, broad=broad, rubric=self._rubric)
+            groups += [dict(alike[i] for i in group) for group in shares if len(group) > 1]
+        return groups
+
+    async def _grade_shared(self, calls: Calls, group: dict[int, tuple[str, list[Piece]]]) -> dict[int, list[Grade]]:
+        """The cases that the reply grades in full. The others are left to be asked alone."""
+        cases = list(group.values())
+        prompt = write_shared_prompt(cases, broad=_is_broad(cases[0][0]), rubric=self._rubric)
+        try:
+            reply = await self._caller.ask(calls, prompt)
+        except LLMError:
+            return {}
+        count = sum(len(pieces) for _, pieces in cases)
+        reading = await calls.compute(partial(read_reply, reply.text, prompt, count, shared=True))
+        if reading.marks[-1].score is None:
+            return {}  # It may have counted from P1 again in each case, and then no id can be trusted.
+        rows, start = {}, 0
+        for place, (_, pieces) in group.items():
+            own = reading.together.intersection(range(start, start + len(pieces)))
+            part = Reading(reading.marks, own if len(own) > 1 else frozenset())
+            grades = [_grade_of(at, piece, part) for at, piece in enumerate(pieces, start)]
+            if all(grade.score is not None for grade in grades):
+                rows[place] = grades
+            start += len(pieces)
+        return rows
 
     def _merge(self, pieces: Sequence[Grade]) -> Grade:
         """A node is as good as its best piece. Short of Correct, the answer may lie in a piece that went ungraded."""
@@ -72,7 +149,18 @@ class LLMGrader(Grader):
         if best.picks is None:
             return best
         picks = sorted({span for grade in pieces for span in grade.picks or ()})
-        return Grade(best.score, best.reason, picks=tuple(picks))
+        return replace(best, picks=tuple(picks))
+
+
+def _is_broad(question: str) -> bool:
+    return read_request(question).kind is RequestKind.BROAD
+
+
+def _unless_echo(question: str, nodes: Sequence[NodeWithScore], grades: Sequence[Grade]) -> list[Grade]:
+    return [
+        Grade(0.0, "only repeats the question") if grade.score and is_echo(question, text_of(node)) else grade
+        for node, grade in zip(nodes, grades, strict=True)
+    ]
 
 
 def _grade_of(place: int, piece: Piece, reading: Reading) -> Grade:
@@ -82,4 +170,4 @@ def _grade_of(place: int, piece: Piece, reading: Reading) -> Grade:
         alone = f" (alone {score:.2f}{': ' + reason if reason else ''})" if score is not None else ""
         score, reason = SURE, f"answers together with other passages{alone}"
     picks = tuple(span for number, span in enumerate(piece.strips, 1) if number in mark.keep)
-    return Grade(score, reason, picks=picks or None)
+    return Grade(score, reason, picks=picks or None, signals={TOGETHER: 1.0} if place in reading.together else {})

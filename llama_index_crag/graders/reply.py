@@ -46,13 +46,13 @@ class Reading:
     together: frozenset[int] = field(default_factory=frozenset)
 
 
-def read_reply(reply: str, prompt: str, count: int) -> Reading:
-    """Read the reply to a prompt with the passages P1 to P`count`."""
+def read_reply(reply: str, prompt: str, count: int, *, shared: bool = False) -> Reading:
+    """Read the reply to a prompt with the passages P1 to P`count`. A bare yes or no cannot judge a `shared` one."""
     text = _ECHO.sub("", without_thinking(reply[:_MAX_REPLY].replace(prompt, "")))
     text = "\n".join(_unechoed(text, prompt)).strip()
     entries = in_objects(text)
     if not any(_first(entry, _SCORE_FIELDS) for entry in entries):
-        if (whole := _whole_set(text, count)) is not None:
+        if not shared and (whole := _whole_set(text, count)) is not None:
             return Reading([whole] * count)
         entries = in_lines(text)
     scored = [entry for entry in entries if _first(entry, _SCORE_FIELDS)]

@@ -1,0 +1,48 @@
+"""Cleaning a question of what a person cannot see or did not mean to paste."""
+
+import re
+import unicodedata
+
+LONGEST_TOKEN = 128
+"""Characters. A SHA-512 in hex just fits."""
+
+_JOINERS = "\u200c\u200d\u180e"
+_BLANKS = "\u034f\u115f\u1160\u17b4\u17b5\u2800\u3164\uffa0"
+"""Invisible, though Unicode files them as letters, marks or symbols."""
+_SELECTOR = re.compile("[\ufe00-\ufe0f\U000e0100-\U000e01ef]")
+_NOT_PLAIN = re.compile(r"[^ -~\n\t]")
+# Thai, Lao, Tibetan, Myanmar, Khmer, kana, Han, Hangul and full-width forms: a run of these is not one token.
+_UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3000-\u9fff\uac00-\ud7af\uf900-\ufaff\uff00-\uffef\U00020000-\U0003ffff"
+_TOKEN = re.compile(rf"[^\s{_UNSPACED}]++")
+_FIRST_JOINING = "\u0590"
+"""Latin, Greek and Cyrillic come before it, and need no joiner."""
+
+
+def clean_question(question: str) -> str:
+    """The question without invisible characters, and without tokens longer than `LONGEST_TOKEN`.
+
+    Joiners stay where a script or an emoji needs them. A question of nothing but long tokens keeps its start.
+    """
+    visible = _NOT_PLAIN.sub(_seen, question)
+    cleaned = _TOKEN.sub(lambda token: token[0] if len(token[0]) <= LONGEST_TOKEN else "", visible)
+    return cleaned if cleaned.strip() else visible.strip()[:LONGEST_TOKEN]
+
+
+def _seen(found: re.Match[str]) -> str:
+    char, at, text = found[0], found.start(), found.string
+    before = text[at - 1] if at else " "
+    if char in _JOINERS:
+        return char if _can_join(before) else ""
+    if _SELECTOR.match(char):
+        return char if _can_join(before) and not _SELECTOR.match(before) else ""
+    if unicodedata.category(char) == "Cc" and char.isspace():
+        return "" if text[at : at + 2] == "\r\n" else " "
+    return "" if _is_invisible(char) else char
+
+
+def _can_join(char: str) -> bool:
+    return char >= _FIRST_JOINING and not _is_invisible(char) and unicodedata.category(char)[0] in "LMS"
+
+
+def _is_invisible(char: str) -> bool:
+    return char in _BLANKS or unicodedata.category(char) in ("Cc", "Cf", "Cs")

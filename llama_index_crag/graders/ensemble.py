@@ -1,0 +1,99 @@
+"""Several graders that vote."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from statistics import fmean
+
+from llama_index.core.schema import NodeWithScore
+
+from llama_index_crag.calls import AWAITING, BLOCKING, Calls, finish
+from llama_index_crag.graders.asking import ask_grader, ask_many
+from llama_index_crag.graders.base import Case, Grade, Grader
+from llama_index_crag.graders.scales import rescale, within
+from llama_index_crag.nodes import copy_of
+from llama_index_crag.strips import Passage
+from llama_index_crag.verdict import Verdict
+
+
+class EnsembleGrader(Grader):
+    """A node is Correct or Incorrect when `quorum` members say so, by default a majority, and otherwise Ambiguous.
+
+    Each member votes by its own thresholds. One that cannot grade abstains; with fewer votes than the quorum the node
+    is "could not grade". Members run at the same time.
+    """
+
+    def __init__(self, graders: Sequence[Grader], quorum: int | None = None) -> None:
+        if not isinstance(graders, Sequence) or not all(isinstance(grader, Grader) for grader in graders):
+            raise TypeError("graders must be a list of Grader objects, such as [LocalGrader(), LLMGrader(llm)].")
+        if len(graders) < 2:
+            raise ValueError(f"An ensemble needs at least two graders; got {len(graders)}.")
+        if quorum is not None and (type(quorum) is not int or not 1 <= quorum <= len(graders)):
+            raise ValueError(f"quorum is a number of graders, from 1 to {len(graders)}; got {quorum!r}.")
+        self.graders = tuple(graders)
+        self.quorum = quorum or len(graders) // 2 + 1
+
+    def grade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
+        return finish(self._grade(BLOCKING, question, nodes))
+
+    async def agrade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
+        return await self._grade(AWAITING, question, nodes)
+
+    def grade_many(self, cases: Sequence[Case]) -> list[list[Grade]]:
+        return finish(self._grade_many(BLOCKING, cases))
+
+    async def agrade_many(self, cases: Sequence[Case]) -> list[list[Grade]]:
+        return await self._grade_many(AWAITING, cases)
+
+    def score_strips(self, question: str, passages: Sequence[Passage]) -> list[list[float]]:
+        return self.graders[0].score_strips(question, passages)
+
+    def warmup(self) -> None:
+        for grader in self.graders:
+            grader.warmup()
+
+    def __repr__(self) -> str:
+        return f"EnsembleGrader({list(self.graders)!r}, quorum={self.quorum})"
+
+    async def _grade(self, calls: Calls, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
+        asks = [partial(ask_grader, calls, grader, question, _copies(nodes)) for grader in self.graders]
+        return [self._vote(grades) for grades in zip(*await calls.gather(asks, len(asks)), strict=True)]
+
+    async def _grade_many(self, calls: Calls, cases: Sequence[Case]) -> list[list[Grade]]:
+        asks = [partial(ask_many, calls, grader, [(q, _copies(n)) for q, n in cases]) for grader in self.graders]
+        by_case = zip(*await calls.gather(asks, len(asks)), strict=True)
+        return [[self._vote(grades) for grades in zip(*rows, strict=True)] for rows in by_case]
+
+    def _vote(self, grades: Sequence[Grade]) -> Grade:
+        scores, votes, helpful, said, abstained = [], Counter[Verdict](), [], [], []
+        for grader, grade in zip(self.graders, grades, strict=True):
+            name, scale = type(grader).__name__, grade.thresholds or grader.thresholds
+            if grade.score is None:
+                abstained.append(f"{name} abstained: {grade.reason or 'no reason given'}")
+                continue
+            vote = scale.verdict(grade.score)
+            votes[vote] += 1
+            scores.append(rescale(grade.score, scale, self.thresholds))
+            said.append(f"{name} {vote}")
+            if vote is not Verdict.INCORRECT:
+                helpful.append(grade)
+        if len(scores) < self.quorum:
+            return Grade(None, f"too few votes for the quorum of {self.quorum}; {'; '.join(abstained)}")
+        carried = [verdict for verdict in (Verdict.CORRECT, Verdict.INCORRECT) if votes[verdict] >= self.quorum]
+        verdict = carried[0] if len(carried) == 1 else Verdict.AMBIGUOUS
+        result = Grade(
+            within(fmean(scores), verdict, self.thresholds),
+            f"{'quorum' if len(carried) == 1 else 'split'}: {', '.join(said)}",
+            warning="; ".join(filter(None, [*abstained, *(grade.warning for grade in grades)])),
+            # The first member scores the strips, and may read its own signals.
+            signals={name: value for grade in reversed(grades) for name, value in grade.signals.items()},
+        )
+        if verdict is Verdict.INCORRECT:
+            return result
+        picks = next((grade.picks for grade in helpful if grade.picks), None)
+        return replace(result, picks=picks, answer=next((grade.answer for grade in helpful if grade.answer), None))
+
+
+def _copies(nodes: Sequence[NodeWithScore]) -> list[NodeWithScore]:
+    return [copy_of(node) for node in nodes]

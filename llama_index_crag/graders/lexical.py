@@ -1,0 +1,60 @@
+"""Grading by shared words, with no model."""
+
+from collections.abc import Sequence
+
+from llama_index.core.schema import NodeWithScore
+
+from llama_index_crag.graders.base import Grade, Grader
+from llama_index_crag.graders.echo import without_echo
+from llama_index_crag.nodes import text_of, title_of
+from llama_index_crag.request import RequestKind, read_request
+from llama_index_crag.strips.sentences import sentences
+from llama_index_crag.verdict import Thresholds
+from llama_index_crag.words import content_words
+
+
+class LexicalGrader(Grader):
+    """Scores a node by the Jaccard overlap of the question's words with those of its closest sentence.
+
+    A word of the question that stands in the node's title counts for every sentence. Words cannot tell a paraphrase
+    from an unrelated text, nor an answer from a near miss.
+    """
+
+    thresholds = Thresholds(correct=0.2, incorrect=0.07)
+    unsure = (0.07, 0.5)
+
+    def __init__(self, *, thresholds: Thresholds | None = None) -> None:
+        if thresholds is not None:
+            self.thresholds = thresholds
+            self.unsure = (thresholds.incorrect, max(thresholds.correct, self.unsure[1]))
+
+    def __repr__(self) -> str:
+        return "LexicalGrader()"
+
+    def grade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
+        request = read_request(question)
+        subjects = request.subjects if request.kind is RequestKind.BROAD else ()
+        wanted = [words for text in subjects or (question,) if (words := frozenset(content_words(text)))]
+        if not wanted:
+            return [Grade(None, "the question has no words to compare")] * len(nodes)
+        return [self._grade(question, wanted, node, broad=bool(subjects)) for node in nodes]
+
+    def _grade(self, question: str, wanted: list[frozenset[str]], node: NodeWithScore, *, broad: bool) -> Grade:
+        original = text_of(node)
+        text = without_echo(question, original)
+        if text != original and not any(map(str.isalnum, text)):
+            return Grade(0.0, "only repeats the question")
+        title = frozenset(content_words(title_of(node)))
+        held = [frozenset(content_words(text[start:end])) for start, end in sentences(text, 0, len(text))]
+        if broad and any(subject <= title.union(*held) for subject in wanted):
+            return Grade((1 + self.thresholds.correct) / 2, "names the subject")
+        overlaps = (
+            (len(shared := asked & (words | title)) / len(asked | words), len(shared), len(asked))
+            for asked in wanted
+            for words in held
+        )
+        score, count, total = max(overlaps, default=(0.0, 0, len(wanted[0])))
+        if text != original and score < self.thresholds.incorrect:
+            # The "No." of an FAQ entry shares no word with its question.
+            return Grade(self.thresholds.incorrect, "repeats the question, then goes on in other words")
+        return Grade(score, f"its closest sentence has {count} of the question's {total} words")

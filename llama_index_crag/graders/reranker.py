@@ -1,0 +1,145 @@
+"""Any LlamaIndex reranker as a grader."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from llama_index.core.postprocessor import LLMRerank, StructuredLLMRerank
+from llama_index.core.postprocessor.types import BaseNodePostprocessor
+from llama_index.core.schema import NodeWithScore, QueryBundle, TextNode
+
+from llama_index_crag.calls import AWAITING, BLOCKING, Calls, finish
+from llama_index_crag.errors import GradingError
+from llama_index_crag.graders.base import Grade, Grader
+from llama_index_crag.graders.echo import is_echo, without_echo
+from llama_index_crag.graders.reranker_keys import keys_in, picklable_copy
+from llama_index_crag.keys import describe
+from llama_index_crag.nodes import copy_of, text_of
+from llama_index_crag.verdict import Thresholds
+
+Scale = Literal["auto", "logit"] | tuple[float, float]
+
+_UNRELATED = "How deep is the lake?", "Invoices are payable within thirty days."
+_LOGIT_UNIT = 2 / math.log(0.7 / 0.3)
+"""Puts logits of -2 and 2 at the scores 0.3 and 0.7."""
+
+
+class RerankerGrader(Grader):
+    """Grades by a reranker's scores, whatever its `top_n`. Neither the reranker nor the nodes are changed.
+
+    `scale` is "logit", or the `(lowest, highest)` score that the reranker gives. "auto" knows LlamaIndex's LLM
+    rerankers (1 to 10), and tells 0 to 1 from logits by the scores that it sees.
+    """
+
+    def __init__(
+        self, reranker: BaseNodePostprocessor, scale: Scale = "auto", *, thresholds: Thresholds | None = None
+    ) -> None:
+        if not isinstance(reranker, BaseNodePostprocessor):
+            raise TypeError(f"reranker must be a LlamaIndex node postprocessor; got {type(reranker).__name__}.")
+        if scale not in ("auto", "logit") and not _is_range(scale):
+            raise ValueError(f"scale is 'auto', 'logit' or (lowest, highest), such as (0, 1); got {scale!r}.")
+        self.reranker = reranker
+        self._by_llm = isinstance(reranker, LLMRerank | StructuredLLMRerank)
+        self.scale: Scale = (1, 10) if scale == "auto" and self._by_llm else scale
+        if thresholds is not None:
+            self.thresholds = thresholds
+
+    def grade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
+        return finish(self._grade(BLOCKING, question, nodes))
+
+    async def agrade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
+        return await self._grade(AWAITING, question, nodes)
+
+    def __repr__(self) -> str:
+        return f"RerankerGrader({type(self.reranker).__name__}, scale={self.scale!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"reranker": picklable_copy(self.reranker)}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "RerankerGrader":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    async def _grade(self, calls: Calls, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
+        shown = await calls.compute(_shown, question, nodes)
+        try:
+            raw = await self._scores(calls, question, shown)
+            scale = await self._scale(calls, [score for score in raw.values() if score is not None])
+        except Exception as error:
+            return [Grade(None, describe(error, *keys_in(self.reranker)))] * len(nodes)
+        grades = dict.fromkeys(shown, Grade(0.0, "the reranker left it out"))
+        grades |= {place: _grade_of(score, scale) for place, score in raw.items()}
+        return [grades.get(place, Grade(0.0, "only repeats the question")) for place in range(len(nodes))]
+
+    async def _scores(self, calls: Calls, question: str, nodes: dict[int, NodeWithScore]) -> dict[int, float | None]:
+        """By place. Nodes that a limit of the reranker's own cut off are sent again; those it rejects are missing."""
+        reranker = self.reranker
+        if isinstance(getattr(reranker, "top_n", None), int):
+            reranker = reranker.model_copy(update={"top_n": len(nodes)})
+        scores: dict[int, float | None] = {}
+        while left := {node.node_id: place for place, node in nodes.items() if place not in scores}:
+            sent = [copy_of(nodes[place]) for place in left.values()]
+            ranked = await calls.either(
+                reranker.postprocess_nodes, reranker.apostprocess_nodes, sent, QueryBundle(question)
+            )
+            if any(node.node_id not in left for node in ranked):
+                raise GradingError("The reranker returned nodes that it was not given. It must keep their ids.")
+            scores |= {
+                left[n.node_id]: n.score if n.score is not None and math.isfinite(n.score) else None for n in ranked
+            }
+            if not ranked or self._by_llm:
+                break
+        return scores
+
+    async def _scale(self, calls: Calls, scores: Sequence[float]) -> Scale:
+        if self.scale != "auto":
+            return self.scale
+        if all(abs(score) <= 1 for score in scores):
+            return (0, 1)
+        # Scores such as 8 and 5 may be logits or marks out of ten. Only a logit is negative for unrelated text.
+        if min(scores) >= 0:
+            probe = await self._scores(calls, _UNRELATED[0], {0: NodeWithScore(node=TextNode(text=_UNRELATED[1]))})
+            if (probe.get(0) or 0) >= 0:
+                raise GradingError(
+                    f"The reranker's score {max(scores):.3g} is on an unknown scale. "
+                    "Name it, as in RerankerGrader(reranker, scale=(0, 10)) or scale='logit'."
+                )
+        self.scale = "logit"
+        return self.scale
+
+
+def _shown(question: str, nodes: Sequence[NodeWithScore]) -> dict[int, NodeWithScore]:
+    """Copies with distinct ids and no retriever score, which a reranker that only reorders would hand back."""
+    shown, ids = {}, set[str]()
+    for place, node in enumerate(nodes):
+        text = text_of(node)
+        rest = without_echo(question, text)
+        if rest == text or not is_echo(question, text):
+            shown[place] = copy = copy_of(node)
+            copy.score = None
+            if node.node_id in ids:
+                copy.node.id_ = f"{node.node_id}#{place}"
+            ids.add(copy.node_id)
+            if rest != text:
+                copy.node.set_content(rest)
+    return shown
+
+
+def _grade_of(raw: float | None, scale: Scale) -> Grade:
+    if raw is None:
+        return Grade(None, "the reranker gave no score; one that only reorders cannot grade")
+    if isinstance(scale, str):
+        score = 0.5 + 0.5 * math.tanh(raw / _LOGIT_UNIT / 2)
+    else:
+        score = (raw - scale[0]) / (scale[1] - scale[0])
+        # Far enough below for a negative cosine, or a 0 on a scale from 1.
+        if not -1 <= score <= 1.01:
+            return Grade(None, f"the reranker's score {raw:.3g} is outside scale={scale}; name its real scale")
+    return Grade(min(max(score, 0.0), 1.0), f"the reranker scored it {raw:.3g}", signals={"reranker": float(raw)})
+
+
+def _is_range(scale: object) -> bool:
+    if not isinstance(scale, tuple | list) or len(scale) != 2:
+        return False
+    return all(isinstance(end, int | float) and math.isfinite(end) for end in scale) and bool(scale[0] < scale[1])
