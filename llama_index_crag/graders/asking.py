@@ -43,7 +43,8 @@ async def ask_each(calls: Calls, grader: Grader, cases: Sequence[Case]) -> list[
 def distinct(cases: Sequence[Case]) -> tuple[list[Case], list[int]]:
     """The cases without repeats, and each case's place among them."""
     seen: dict[Hashable, int] = {}
-    unique, places = [], []
+    unique: list[Case] = []
+    places = []
     for question, nodes in cases:
         # A grader may look at any of these.
         key = question, tuple((n.node_id, n.score, text_of(n), repr(n.metadata)) for n in nodes)

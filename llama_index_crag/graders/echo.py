@@ -44,7 +44,7 @@ def without_echo(question: str, text: str) -> str:
     """
     asked = _read(question)
     parts = list(_parts(asked, text)) if asked.words else []
-    nothing_else = all(part.hollow for part in parts)
+    nothing_else = all(part.hollow for part in parts) and any(asked.words.intersection(p.words) for p in parts)
     pieces, at = [], 0
     for hollow, group in groupby(parts, key=lambda part: part.hollow):
         run = list(group)

@@ -39,6 +39,7 @@ def test_a_repetition_is_an_echo(question, text):
         ("Which is larger, Paris or Lyon?", "Paris is larger than Lyon."),
         ("扁豆汤含有芝麻吗？", "扁豆汤含有芝麻。"),
         (SESAME, ""),
+        (SESAME, "A question."),
     ],
 )
 def test_a_statement_stays(question, text):
