@@ -9,15 +9,15 @@ from itertools import groupby
 from llama_index_crag.nodes import Span
 from llama_index_crag.words import STOP_WORDS, content_words
 
-# A line that goes on in lower case was only wrapped.
-_END = re.compile(r"[?？؟。！।]++|(?<![.!])[.!]++(?=\s|$)|\n(?![a-z])")
+# A line that goes on in lower case was only wrapped, and the stop of an initial or of "Jr." ends nothing.
+_END = re.compile(r"[?？؟。！।]++|(?<![.!])(?<!\b[A-Z])(?<!\b[A-Z][a-z])[.!]++(?=\s|$)|\n(?![a-z])")
 _WORD = re.compile(r"\w+")
 _LABELS = frozenset(content_words("q question query faq keywords tags related search topic title answer"))
 _OPEN = frozenset({"what", "which", "who", "whom", "whose", "when", "where", "why", "how"})
 _ASKING = _OPEN | {"is", "are", "was", "were", "do", "does", "did", "can", "could", "has", "have", "will", "should"}
 _GLUE = frozenset({"a", "an", "the", "of", "and", "or", "is", "are", "was", "were", "s"})
 _COVERED = 0.6
-"""The share of the question's words that a repetition holds. A heading that names only its subject holds less."""
+"""The share of the question's words that another question must hold to repeat it."""
 _PILE = 3
 """Keywords that come this many times each are a pile, even with a stray word among them."""
 
@@ -108,6 +108,7 @@ def _repeats(asked: _Question, run: list[_Part], text: str) -> bool:
     held = [word for part in run for word in part.words if word in asked.words]
     if len(held) >= _PILE * len(set(held)) > 0:
         return True
-    # One or two bare words are a heading, which tells the reader what the text below is about.
-    asks = len(held) > 2 or any(text[part.span[1] - 1] in "?？؟" for part in run)
-    return asks and len(set(held)) >= _COVERED * len(asked.words)
+    if any(text[part.span[1] - 1] in "?？؟" for part in run):
+        return len(set(held)) >= _COVERED * len(asked.words)
+    # Fewer bare words are a heading or a name, which tells the reader what the text below is about.
+    return len(held) > 2 and len(set(held)) == len(asked.words)

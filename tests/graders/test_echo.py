@@ -39,6 +39,8 @@ def test_a_repetition_is_an_echo(question, text):
         ("Which is larger, Paris or Lyon?", "Paris is larger than Lyon."),
         ("扁豆汤含有芝麻吗？", "扁豆汤含有芝麻。"),
         (SESAME, ""),
+        ("What is John Blake Jr.'s job?", "John Blake Jr.\nJohn Blake Jr. (born 1947) was a violinist."),
+        ("Who built the Great Western Railway?", "Great Western Railway\nBrunel was its engineer."),
         (SESAME, "A question."),
     ],
 )
