@@ -23,7 +23,7 @@ class Session:
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         options.enable_mem_pattern = False  # It would keep a plan for each length of input.
         options.log_severity_level = 3
-        chosen = [(name, dict(settings)) for name, settings in providers] or [CPU]
+        chosen = [(name, dict(settings)) for name, settings in providers] or [(CPU, {})]
         self._session = onnxruntime.InferenceSession(str(path), options, chosen)
         # ONNX Runtime only warns, and moves to the CPU.
         if providers and not {name for name, _ in providers}.intersection(self._session.get_providers()):
