@@ -36,7 +36,7 @@ class Graded:
     def passage(self) -> Passage:
         grade = self.grade
         passage = Passage(
-            self.text, title_of(self.node), grade.score, self.verdict, grade.picks, grade.answer, grade.signals
+            self.text, title_of(self.node), grade.score, self.verdict, grade.picks, grade.answer, grade.strip_scores
         )
         # A caption is graded, but never trimmed.
         return replace(passage, verdict=None) if is_media(self.node) else passage

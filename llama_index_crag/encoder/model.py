@@ -4,13 +4,13 @@ import os
 import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from llama_index_crag.encoder.cache import converted
 from llama_index_crag.encoder.checkpoint import Floats, read_json
-from llama_index_crag.encoder.pool import run_all
+from llama_index_crag.encoder.pool import shared_pool
 from llama_index_crag.encoder.providers import Providers
 from llama_index_crag.encoder.session import Session
 from llama_index_crag.encoder.spec import ModelSpec
@@ -39,9 +39,13 @@ class Model:
 
     def run(self, inputs: Sequence[Input]) -> list[Floats]:
         """A `[rows, values]` array for each input: a row for each token from a reader, else a single row."""
+        return [run.result() for run in self.start(inputs)]
+
+    def start(self, inputs: Sequence[Input]) -> list[Future[Floats]]:
+        """`run`, without waiting."""
         longest_first = sorted(range(len(inputs)), key=lambda i: -len(inputs[i].ids))
-        outputs = dict(zip(longest_first, run_all(self._session.run, [inputs[i] for i in longest_first]), strict=True))
-        return [outputs[i] for i in range(len(inputs))]
+        runs = {i: shared_pool().submit(self._session.run, inputs[i]) for i in longest_first}
+        return [runs[i] for i in range(len(inputs))]
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 _pools: dict[int, ThreadPoolExecutor] = {}
 
@@ -26,9 +21,9 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     return cores
 
 
-def run_all(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """`work` on each item, in parallel, with results in order. `work` must not itself use the pool."""
+def shared_pool() -> ThreadPoolExecutor:
+    """Work given to it must not itself wait for the pool."""
     pid = os.getpid()  # A forked child inherits the pool but none of its threads.
     if pid not in _pools:
         _pools.setdefault(pid, ThreadPoolExecutor(usable_cores(), thread_name_prefix="crag-model"))
-    return list(_pools[pid].map(work, items))
+    return _pools[pid]

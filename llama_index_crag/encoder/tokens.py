@@ -10,7 +10,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-_WORD = re.compile(r"\s{0,16}\S{1,48}|\s{1,16}")
+_WORD = re.compile(r"\s{0,16}\S{1,1024}|\s{1,16}")
+_REMEMBERED = 64
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -34,7 +35,8 @@ class Input:
 class Tokenizer:
     def __init__(self, path: Path) -> None:
         plain, framed = _open(path)
-        self._word = lru_cache(maxsize=20_000)(lambda word: tuple(plain(word).ids))
+        remembered = lru_cache(maxsize=20_000)(lambda word: tuple(plain(word).ids))
+        self._word = lambda word: remembered(word) if len(word) <= _REMEMBERED else tuple(plain(word).ids)
         # The special tokens around one text and around two, learnt from an example.
         a, b = list(self._word("a")), list(self._word("b"))
         single, pair = framed("a").ids, framed("a", "b")
@@ -54,6 +56,9 @@ class Tokenizer:
             tokens.ids.extend(ids)
             tokens.spans.extend([(word.end() - len(word[0].lstrip()), word.end())] * len(ids))
         return tokens
+
+    def count(self, text: str) -> int:
+        return sum(len(self._word(word)) for word in _WORD.findall(_SURROGATE.sub("\ufffd", text)))
 
     def single(self, text: Sequence[int]) -> Input:
         ids = [*self._open, *text, *self._close]

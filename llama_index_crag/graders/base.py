@@ -24,6 +24,8 @@ class Grade:
     reason: str = ""
     picks: tuple[Span, ...] | None = field(default=None, kw_only=True)
     """The text to keep, where the grader chose it while grading. None leaves the choice to `score_strips`."""
+    strip_scores: tuple[float, ...] | None = field(default=None, kw_only=True, repr=False)
+    """What `score_strips` would give for this node, where the grader worked it out while grading."""
     answer: Span | None = field(default=None, kw_only=True)
     """Where the grader saw the answer. The strips that it touches are kept."""
     thresholds: Thresholds | None = field(default=None, kw_only=True)

@@ -122,7 +122,8 @@ class CascadeGrader(Grader):
             second,
             thresholds=scale,
             answer=second.answer or (None if overruled else first.answer),
-            signals={**second.signals, **first.signals},  # The first grader scores the strips, and may read its own.
+            strip_scores=second.strip_scores or first.strip_scores,
+            signals={**second.signals, **first.signals},
             warning=_join(first.warning, failed, second.warning),
         )
 

@@ -86,7 +86,7 @@ class EnsembleGrader(Grader):
             within(fmean(scores), verdict, self.thresholds),
             f"{'quorum' if len(carried) == 1 else 'split'}: {', '.join(said)}",
             warning="; ".join(filter(None, [*abstained, *(grade.warning for grade in grades)])),
-            # The first member scores the strips, and may read its own signals.
+            strip_scores=next((grade.strip_scores for grade in grades if grade.strip_scores), None),
             signals={name: value for grade in reversed(grades) for name, value in grade.signals.items()},
         )
         if verdict is Verdict.INCORRECT:

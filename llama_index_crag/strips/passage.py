@@ -1,6 +1,5 @@
 """A graded node, as the choosing of strips sees it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -19,7 +18,7 @@ class Passage:
     verdict: Verdict | None = None
     picks: tuple[Span, ...] | None = None
     answer: Span | None = None
-    signals: Mapping[str, float] = field(default_factory=dict, hash=False, repr=False)
+    strip_scores: tuple[float, ...] | None = field(default=None, repr=False)
 
     @cached_property
     def strips(self) -> tuple[Span, ...]:

@@ -55,8 +55,12 @@ class Refiner:
                 if i != best and _is_beside_the_point(passages[i], wanted):
                     kept[i] = Kept()
             return kept
-        unscored = [i for i in graded if not _is_picked(passages[i])]
-        scores = dict(zip(unscored, _scored([passages[i] for i in unscored], score), strict=True))
+        unpicked = [i for i in graded if not _is_picked(passages[i])]
+        scores = {
+            i: list(row) for i in unpicked if len(row := passages[i].strip_scores or ()) == len(passages[i].strips)
+        }
+        unscored = [i for i in unpicked if i not in scores]
+        scores.update(zip(unscored, _scored([passages[i] for i in unscored], score), strict=True))
         for i in graded:
             kept[i] = _keep(passages[i], scores.get(i), is_best=i == best)
         return kept

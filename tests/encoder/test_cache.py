@@ -27,7 +27,7 @@ def spec(tokenizer, tmp_path, monkeypatch):
 
 
 def logit(spec):
-    return relevance(Model(converted(spec)), "why? " * 50, [Text("because of the rain " * 40, "Weather")])[0]
+    return relevance(Model(converted(spec)), "why? " * 50, [Text("because of the rain " * 40, "Weather")])()[0]
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta", "electra"])

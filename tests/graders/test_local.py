@@ -4,10 +4,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from llama_index_crag import CorrectivePostprocessor
 from llama_index_crag.errors import ModelError
 from llama_index_crag.graders.local import LocalGrader
-from llama_index_crag.strips import Passage
+from llama_index_crag.graders.local.clues import Asked
+from llama_index_crag.graders.local.fitting import fit_weights
+from llama_index_crag.graders.local.scoring import Weights
 from llama_index_crag.verdict import Verdict
+from tests.support.llms import ScriptedLLM, script
 from tests.support.nodes import node, nodes
 
 GRADER = LocalGrader()
@@ -33,7 +37,7 @@ def test_an_answer_beats_a_near_miss_and_a_stranger(call):
     assert verdicts(grades)[0] is Verdict.INCORRECT
     assert "three years" in ANSWER[slice(*grades[1].answer)]
     assert "three years" in grades[1].reason
-    assert sum("answer" in grade.signals for grade in grades) == 3
+    assert [grade.signals["read"] for grade in grades] == [0, 1, 0, 0, 0]
 
 
 @pytest.mark.parametrize("before", [12, 30, 75])
@@ -83,13 +87,119 @@ def test_half_of_a_comparison_is_ambiguous(call):
     assert "Cassandra" in grades[3].reason
 
 
-def test_strips_near_the_best_are_kept_and_far_passages_are_not_read():
-    near = Passage(f"{FILLER}{ANSWER} {DOCUMENTS[1]}", signals={"relevance": 8})
-    far = Passage(ANSWER, signals={"relevance": -9})
-    scores, unread = GRADER.score_strips(QUESTION, [near, far])
-    kept = [near.text[start:end].strip() for (start, end), s in zip(near.strips, scores, strict=True) if s >= 0.5]
-    assert kept == [ANSWER]
-    assert unread == [0]
+def corrected(question, *given, grader=GRADER):
+    return CorrectivePostprocessor(grader).correct(question, [node(n) if isinstance(n, str) else n for n in given])
+
+
+def test_only_the_strips_that_matter_are_kept():
+    correction = corrected(QUESTION, f"# Kettle\n\n{FILLER}{ANSWER} {DOCUMENTS[1]}", DOCUMENTS[2])
+    (kept,) = correction.nodes
+    assert ANSWER in kept.text
+    assert "Deliveries" not in kept.text
+    assert "holiday" not in kept.text
+
+
+def test_a_row_deep_in_a_table_is_read_with_its_header():
+    rows = [f"| E{n} | Sensor {n} has failed | Call an engineer |" for n in range(1, 40)]
+    table = "\n".join(["| Error | Meaning | Remedy |", "|---|---|---|", *rows, "| E40 | Door lock jammed | Push it |"])
+    (kept,) = corrected("What does error E40 mean?", table).nodes
+    assert "Door lock jammed" in kept.text
+    assert "Meaning" in kept.text
+
+
+@pytest.mark.parametrize(
+    ("question", "right", "wrong"),
+    [
+        ("What was the revenue in 2021?", "In 2021 revenue was $9 million.", "In 2019 revenue was $7 million."),
+        (
+            "Who won season 9 of the contest?",
+            "The red team won season 9.",
+            "The blue team won season 8 of the contest.",
+        ),
+        ("How heavy is the X200 drill?", "The X200 drill weighs 2 kg.", "The X300 drill is heavy: it weighs 3 kg."),
+    ],
+)
+def test_the_wrong_year_edition_or_product_is_not_correct(question, right, wrong):
+    assert corrected(question, wrong).verdict is not Verdict.CORRECT
+    both = corrected(question, wrong, right)
+    assert [grade.verdict is Verdict.CORRECT for grade in both.grades] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("question", "text", "conflict"),
+    [
+        ("Who chaired it in 2019?", "She chaired it in 2017–21.", 0),
+        ("Who won season 3?", "After season 2, the third season went to the red team.", 0),
+        ("I ordered 2 days ago, when will it come?", "Orders take 5 days.", 0),
+        ("What was the FY2021 profit?", "Profit rose in 2021, after 2020.", 0),
+        ("What is new in version 2.1?", "Version 2.0 adds search.", 1),
+        ("Who chaired it in 2019?", "She chaired it from 2010 to 2015.", 1),
+    ],
+)
+def test_rival_numbers(question, text, conflict):
+    assert Asked.of(question).clues(text)["conflict"] == conflict
+
+
+def test_a_year_in_the_metadata_counts():
+    report = node("Revenue was $9 million, against $7 million in 2020.", year=2021)
+    assert GRADER.grade("What was the revenue in 2021?", [report])[0].signals["conflict"] == 0
+
+
+def test_both_steps_of_a_two_step_question_are_kept():
+    correction = corrected(
+        "In which year was the mill that supplies the flour for the harvest loaf founded?",
+        node("The harvest loaf is baked daily. Its flour comes from Otter Mill.", title="Harvest loaf"),
+        node("Otter Mill was founded in 1888. It has a gift shop.", title="Otter Mill"),
+        *DOCUMENTS,
+    )
+    kept = " ".join(n.text for n in correction.nodes)
+    assert "comes from Otter Mill" in kept
+    assert "1888" in kept
+    assert "Redis" not in kept
+
+
+@pytest.mark.parametrize("text", [QUESTION, f"{QUESTION} " * 5, "kettle warranty long " * 8, f"{QUESTION} {FILLER}"])
+def test_repeating_the_question_is_not_correct(text):
+    assert corrected(QUESTION, text).verdict is not Verdict.CORRECT
+    assert corrected(QUESTION, text, ANSWER).grades[1].verdict is Verdict.CORRECT
+
+
+@pytest.mark.parametrize(("question", "answer"), [(QUESTION, "Three years."), ("Is the dahl vegan?", "Yes, it is.")])
+def test_an_faq_entry_is_no_echo(question, answer):
+    correction = corrected(question, f"{question}\n{answer}")
+    assert (correction.verdict, answer in correction.nodes[0].text) == (Verdict.CORRECT, True)
+
+
+@pytest.mark.parametrize(
+    ("question", "text"),
+    [("Wie lange gilt die Garantie für den Kessel?", ANSWER), (QUESTION, "保証期間は三年です。水を入れてください。")],
+)
+def test_another_language_could_not_be_graded_with_one_warning(question, text, caplog):
+    correction = corrected(question, text, text + " ")
+    assert (correction.ungraded, [n.text for n in correction.nodes]) == (True, [text, text + " "])
+    assert len(caplog.records) == 1
+    assert "LocalGrader.multilingual()" in caplog.text
+
+
+def test_another_language_goes_to_the_llm_where_there_is_one():
+    corrector = CorrectivePostprocessor(llm=ScriptedLLM(script("drei")))
+    given = nodes("Die Garantie für den Kessel gilt drei Jahre, und sie ist nicht übertragbar.")
+    assert corrector.correct("Wie lange gilt die Garantie für den Kessel?", given).verdict is Verdict.CORRECT
+
+
+def test_the_small_preset_needs_no_reader():
+    small = LocalGrader.small()
+    assert small.reader is None
+    assert corrected(QUESTION, FILLER, ANSWER, grader=small).verdict is Verdict.CORRECT
+    assert corrected(QUESTION, FILLER, grader=small).verdict is Verdict.INCORRECT
+
+
+def test_fitting_finds_which_signal_tells():
+    base = GRADER.grade(QUESTION, nodes(ANSWER))[0].signals
+    cases = [[base | {"relevance": i % 7, "answer": 5 if i % 2 else -5}] for i in range(70)]
+    start = Weights({"bias": 0, "relevance": 0.3, "answer": 0})
+    fitted = fit_weights(cases, [i % 2 == 1 for i in range(70)], [1 / 70] * 70, start, pull=0.001)
+    assert [fitted.score(case[0]) > 0.5 for case in cases] == [i % 2 == 1 for i in range(70)]
 
 
 def test_copies_and_threads_agree():
@@ -106,7 +216,7 @@ def test_a_missing_model_fails_at_first_use(call, tmp_path):
         call(grader, "grade", QUESTION, nodes(ANSWER))
 
 
-@pytest.mark.parametrize("options", [{"read_top": 0}, {"precision": "int4"}, {"reader": ""}])
+@pytest.mark.parametrize("options", [{"precision": "int4"}, {"reader": ""}])
 def test_bad_options_raise(options):
     with pytest.raises(ValueError, match="got"):
         LocalGrader(**options)

@@ -1,0 +1,5 @@
+"""The default grader: two small models on the CPU, and a few fitted weights."""
+
+from llama_index_crag.graders.local.grader import LocalGrader
+
+__all__ = ["LocalGrader"]

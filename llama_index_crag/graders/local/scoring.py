@@ -1,0 +1,60 @@
+"""From signals to a score: the one place where they are weighed. `benchmarks/refit.py` writes the weights."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+TWO_STEP_FLOOR = 0.25
+"""The reader rejects each half of a two-step answer. This keeps both above the shipped Incorrect threshold."""
+_TYPICAL_RELEVANCE = 3.0
+_FIRM_NO = -8.0
+
+
+def probability(logit: float) -> float:
+    return 0.5 + 0.5 * math.tanh(logit / 2)
+
+
+def features(signals: Mapping[str, float]) -> dict[str, float]:
+    """The terms of the logistic model."""
+    relevance, closed = signals["relevance"] - _TYPICAL_RELEVANCE, signals["closed"]
+    answer = signals["answer"] * (1 - closed)
+    return {
+        "bias": 1.0,
+        "relevance": relevance,
+        "answer": answer,
+        "firm_no": min(answer - _FIRM_NO, 0.0),
+        "relevance_by_length": relevance * signals["length"],
+        "closed": closed,
+        "second": signals["second"],
+        "crowd": signals["crowd"],
+        "conflict": signals["conflict"],
+        "missing_names": signals["missing_names"],
+    }
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A weight for some of the `features`, by name. The score is the logistic function of their sum."""
+
+    values: Mapping[str, float]
+
+    def score(self, signals: Mapping[str, float]) -> float:
+        terms = features(signals)
+        chance = probability(sum(weight * terms[name] for name, weight in self.values.items()))
+        return max(chance, TWO_STEP_FLOOR + chance / 20) if signals.get("two_step") else chance
+
+    def handicap(self, clues: Mapping[str, float]) -> float:
+        """What a passage's clues cost it, in the cross-encoder's logits."""
+        cost = sum(self.values.get(name, 0.0) * value for name, value in clues.items())
+        return -cost / max(self.values.get("relevance", 0.0), 0.1)
+
+
+@cache
+def shipped() -> Mapping[str, Any]:
+    """The fitted weights and thresholds of each preset, and the weights of strips."""
+    fitted: dict[str, Any] = json.loads(files(__package__).joinpath("weights.json").read_text(encoding="utf-8"))
+    return fitted

@@ -1,0 +1,69 @@
+"""Which strips are worth keeping: each one's chance of being the evidence, against the room that it takes."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from llama_index_crag.graders.local.clues import Asked
+from llama_index_crag.graders.local.reading import Place, Reading
+from llama_index_crag.graders.local.scoring import probability, shipped
+from llama_index_crag.graders.local.two_step import title_words
+from llama_index_crag.strips import Passage
+from llama_index_crag.strips.splitting import Kind
+from llama_index_crag.words import content_words
+
+_UNOPENED = 3.0
+"""How many logits a strip that was not scored is taken to lie below its window."""
+
+
+def worth_of(asked: Asked, reading: Reading, passages: Sequence[Passage]) -> list[tuple[float, ...]]:
+    """A score for each strip of each passage."""
+    rows = [[0.0] * len(passage.strips) for passage in passages]
+    if reading.windows:
+        features, fitted = strip_features(asked, reading), shipped()["strips"]
+        lengths = [len(window.body(i)) for window, i in features]
+        scores = strip_scores(list(features.values()), lengths, fitted["weights"], fitted["keep"])
+        for (window, i), score in zip(features, scores, strict=True):
+            rows[window.owner][i] = score
+    return [tuple(row) for row in rows]
+
+
+def strip_features(asked: Asked, reading: Reading) -> dict[Place, dict[str, float]]:
+    """A heading is left out: it would bring its whole section, and is kept anyway with any strip below it."""
+    every = [(window, i) for window in reading.windows for i in window.strips]
+    places = [
+        (w, i) for w, i in every if w.passage.layout[i].kind is not Kind.HEADING or i + 1 == len(w.passage.strips)
+    ]
+    logits = {place: reading.strips.get(place, reading.windows[place[0]] - _UNOPENED) for place in places}
+    best = max(places, key=lambda place: logits[place])
+    top = next(iter(reading.windows))
+    subject, context = title_words(top.passage), asked.words.union(content_words(top.text.body))
+    unmatched = asked.words.difference(content_words(f"{best[0].passage.title} {best[0].body(best[1])}"))
+    spans = {window: window.locate(answer.span) for window, answer in reading.answers.items()}
+
+    def features(place: Place) -> dict[str, float]:
+        window, i = place
+        (start, end), span, elsewhere = window.passage.strips[i], spans.get(window), window.owner != top.owner
+        title = title_words(window.passage) if elsewhere else frozenset()
+        holds_answer = span is not None and start < span[1] and span[0] < end
+        return {
+            "relevance": logits[place] - logits[best],
+            "best": float(place == best),
+            "answer": probability(reading.answers[window].margin / 4) if holds_answer else 0.0,
+            "elsewhere": float(elsewhere),
+            "opens": float(elsewhere and i == 0),
+            # The second step of a two-step question: a passage about something that the best one names.
+            "linked": float(title <= context and not title <= subject),
+            "new_words": len(unmatched & title.union(content_words(window.body(i)))) / max(len(asked.words), 1),
+        }
+
+    return {place: features(place) for place in places}
+
+
+def strip_scores(
+    features: Sequence[Mapping[str, float]], lengths: Sequence[int], weights: Mapping[str, float], keep: float
+) -> list[float]:
+    """A score for each strip, which reaches 0.5 where its chance over the root of its share of the text is `keep`."""
+    odds = [math.exp(sum(weight * row[name] for name, weight in weights.items())) for row in features]
+    all_odds, all_text = sum(odds), sum(lengths)
+    worth = [odd / all_odds / math.sqrt(length / all_text) for odd, length in zip(odds, lengths, strict=True)]
+    return [value / (value + keep) for value in worth]
