@@ -23,9 +23,8 @@ MARKED = ("clapnq", "hotpotqa", "selqa", "squad2")
 NEAR = "near-misses"
 FROM_READER = ("answer", "firm_no", "second")
 PULL = 2e-3
-CORRECT = 0.5
+CORRECT = 0.55
 MAX_DISCARDED = 3.6
-SURE_PRECISION = 0.9
 
 
 def observe(folder, limit):
@@ -63,20 +62,13 @@ def scores(weights, cases, answerable=None):
 
 
 def thresholds(weights, suites):
-    """Incorrect: the highest that discards few answerable cases. Sure: the lowest above which nine in ten are right."""
+    """The Incorrect threshold is the highest that discards few answerable cases."""
     yes = [scores(weights, cases, True) for name, cases in suites.items() if name != NEAR]
     steps = [step / 100 for step in range(100)]
     incorrect = max(
         t for t in steps if t <= TWO_STEP_FLOOR and fmean(percent(s < t for s in row) for row in yes) <= MAX_DISCARDED
     )
-    sides = [[scores(weights, suites[n], kind) for n in LABELLED if n in suites] for kind in (True, False)]
-
-    def precise(threshold):
-        right, wrong = (fmean(percent(s >= threshold for s in row) for row in side) for side in sides)
-        return right >= SURE_PRECISION * (right + wrong)
-
-    sure = next((t for t in steps if t >= CORRECT and precise(t)), 1.0)
-    return {"correct": CORRECT, "incorrect": incorrect, "sure": sure}
+    return {"correct": CORRECT, "incorrect": incorrect}
 
 
 def figures(weights, limits, cases):

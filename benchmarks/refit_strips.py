@@ -10,10 +10,10 @@ from llama_index_crag.encoder.model import load
 from llama_index_crag.graders import LocalGrader
 from llama_index_crag.graders.local.clues import Asked
 from llama_index_crag.graders.local.reading import read
-from llama_index_crag.graders.local.worth import strip_features, strip_scores
+from llama_index_crag.graders.local.worth import keep_for, strip_features, strip_scores
 from llama_index_crag.strips import Passage, recompose
 
-MAX_SIZE = 39.0
+MAX_SIZE = 39.3
 RIDGE = 2e-3
 
 
@@ -28,7 +28,7 @@ def observe_strips(case):
         {"passage": window.owner, "index": i, "span": window.passage.strips[i], "features": row}
         for (window, i), row in strip_features(asked, reading).items()
     ]
-    return {"passages": case["passages"], "strips": strips}
+    return {"question": case["question"], "passages": case["passages"], "strips": strips}
 
 
 def overlap(spans, start, end):
@@ -67,7 +67,9 @@ def figures(cases, weights, keep):
         strips, texts = case["strips"], [passage["text"] for passage in case["passages"]]
         lengths = [strip["span"][1] - strip["span"][0] for strip in strips]
         rows = [[0.0] * len(Passage(text).strips) for text in texts]
-        scores = strip_scores([strip["features"] for strip in strips], lengths, weights, keep)
+        scores = strip_scores(
+            [strip["features"] for strip in strips], lengths, weights, keep_for(Asked.of(case["question"]), keep)
+        )
         for strip, score in zip(strips, scores, strict=True):
             rows[strip["passage"]][strip["index"]] = score
         passages = [

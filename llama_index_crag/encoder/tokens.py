@@ -36,7 +36,9 @@ class Tokenizer:
     def __init__(self, path: Path) -> None:
         plain, framed = _open(path)
         remembered = lru_cache(maxsize=20_000)(lambda word: tuple(plain(word).ids))
-        self._word = lambda word: remembered(word) if len(word) <= _REMEMBERED else tuple(plain(word).ids)
+        self._word: Callable[[str], tuple[int, ...]] = lambda word: (
+            remembered(word) if len(word) <= _REMEMBERED else tuple(plain(word).ids)
+        )
         # The special tokens around one text and around two, learnt from an example.
         a, b = list(self._word("a")), list(self._word("b"))
         single, pair = framed("a").ids, framed("a", "b")

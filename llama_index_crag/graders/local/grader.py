@@ -47,6 +47,9 @@ class LocalGrader(Grader):
         thresholds: by default those fitted with the shipped weights.
     """
 
+    # Not the Ambiguous band: a second opinion changes most where the score is near the Correct threshold.
+    unsure: tuple[float, float] = (0.3, 0.69)
+
     def __init__(
         self,
         cross_encoder: ModelName = CROSS_ENCODER,
@@ -61,8 +64,8 @@ class LocalGrader(Grader):
         fitted = shipped()["small" if reader is None else "default"]
         self.weights = Weights(fitted["weights"])
         self.thresholds = thresholds or Thresholds(fitted["correct"], fitted["incorrect"])
-        # Wider than the Ambiguous band: most wrong verdicts are a Correct that is not far above the threshold.
-        self.unsure = (self.thresholds.incorrect, max(self.thresholds.correct, fitted["sure"]))
+        if thresholds is not None:
+            self.unsure = (thresholds.incorrect, max(thresholds.correct, self.unsure[1]))
 
     @classmethod
     def small(cls, **options: Any) -> Self:

@@ -11,6 +11,7 @@ from llama_index_crag.strips import Passage
 from llama_index_crag.strips.splitting import Kind
 from llama_index_crag.words import content_words
 
+_VAGUENESS = 4.0
 _UNOPENED = 3.0
 """How many logits a strip that was not scored is taken to lie below its window."""
 
@@ -21,10 +22,15 @@ def worth_of(asked: Asked, reading: Reading, passages: Sequence[Passage]) -> lis
     if reading.windows:
         features, fitted = strip_features(asked, reading), shipped()["strips"]
         lengths = [len(window.body(i)) for window, i in features]
-        scores = strip_scores(list(features.values()), lengths, fitted["weights"], fitted["keep"])
+        scores = strip_scores(list(features.values()), lengths, fitted["weights"], keep_for(asked, fitted["keep"]))
         for (window, i), score in zip(features, scores, strict=True):
             rows[window.owner][i] = score
     return [tuple(row) for row in rows]
+
+
+def keep_for(asked: Asked, keep: float) -> float:
+    """A question of few words fits many strips, and the models often pick the wrong one. So it keeps more."""
+    return keep * math.exp(_VAGUENESS * min(asked.length, 0.0))
 
 
 def strip_features(asked: Asked, reading: Reading) -> dict[Place, dict[str, float]]:
