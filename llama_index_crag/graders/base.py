@@ -14,6 +14,8 @@ from llama_index_crag.verdict import Thresholds
 
 Case = tuple[str, Sequence[NodeWithScore]]
 """A question and the nodes retrieved for it."""
+ABSTAINED = "abstained"
+"""A signal on "could not grade": nothing failed, the node is only beyond this grader. A cascade hands it on quietly."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from llama_index.core.schema import NodeWithScore
 
 from llama_index_crag.calls import AWAITING, BLOCKING, Calls, finish
 from llama_index_crag.graders.asking import ask_grader, ask_many
-from llama_index_crag.graders.base import Case, Grade, Grader
+from llama_index_crag.graders.base import ABSTAINED, Case, Grade, Grader
 from llama_index_crag.graders.doubting import doubt
 from llama_index_crag.graders.lexical import LexicalGrader
 from llama_index_crag.graders.llm import LLMGrader
@@ -107,6 +107,7 @@ class CascadeGrader(Grader):
         scale = grade.thresholds or self.thresholds
         # A grade with its own scale came from a nested cascade's second grader, to which the first's band is foreign.
         inherited = self.first.unsure if grade.thresholds is None else None
+        inherited = inherited and (inherited[0], max(inherited[1], scale.correct))
         return self.unsure or inherited or (scale.incorrect, scale.correct)
 
     def _settle(self, first: Grade, second: Grade) -> Grade:
@@ -117,6 +118,7 @@ class CascadeGrader(Grader):
             return replace(first, warning=_join(first.warning, f"The second grader failed, so the first stands: {why}"))
         scale = second.thresholds or self.second.thresholds
         failed = f"The first grader could not grade: {first.reason}" if first.score is None else ""
+        failed = "" if ABSTAINED in first.signals else failed
         overruled = second.picks is not None or scale.verdict(second.score) is Verdict.INCORRECT
         return replace(
             second,

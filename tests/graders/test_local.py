@@ -9,7 +9,7 @@ from llama_index_crag.errors import ModelError
 from llama_index_crag.graders.local import LocalGrader
 from llama_index_crag.graders.local.clues import Asked
 from llama_index_crag.graders.local.fitting import fit_weights
-from llama_index_crag.graders.local.scoring import Weights
+from llama_index_crag.graders.local.scoring import Weights, shipped
 from llama_index_crag.verdict import Verdict
 from tests.support.llms import ScriptedLLM, script
 from tests.support.nodes import node, nodes
@@ -132,12 +132,47 @@ def test_the_wrong_year_edition_or_product_is_not_correct(question, right, wrong
         ("Who won season 3?", "After season 2, the third season went to the red team.", 0),
         ("I ordered 2 days ago, when will it come?", "Orders take 5 days.", 0),
         ("What was the FY2021 profit?", "Profit rose in 2021, after 2020.", 0),
+        ("What was the revenue in 2021?", "Revenue was $9 million.", 0),
+        ("Can I return it within 30 days?", "Returns are accepted within 14 days.", 0),
+        ("What is new in Python 3?", "Python 3.11 is faster.", 0),
+        ("What were sales in 2021?", "Acme,2020,7\nAcme,2021,9", 0),
+        ("Who won in 2000?", "The red team won in 1999–00.", 0),
+        ("What happened in 2005?", "It opened on 2001-09-11.", 1),
+        ("Who won season 9?", "The blue team won season 8.", 1),
         ("What is new in version 2.1?", "Version 2.0 adds search.", 1),
         ("Who chaired it in 2019?", "She chaired it from 2010 to 2015.", 1),
     ],
 )
 def test_rival_numbers(question, text, conflict):
-    assert Asked.of(question).clues(text)["conflict"] == conflict
+    assert (
+        Asked.of(question).clues(text, {"file_size": 1850, "creation_date": "2026-01-01", "page": 9})["conflict"]
+        == conflict
+    )
+
+
+@pytest.mark.parametrize("grader", [GRADER, LocalGrader.small()], ids=repr)
+@pytest.mark.parametrize("question", ["Is there parking?", "Is the dahl vegan?", "Parking?", "What is parking?"])
+def test_a_short_question_is_not_answered_by_unrelated_text(grader, question):
+    assert corrected(question, *DOCUMENTS[3:], grader=grader).verdict is Verdict.INCORRECT
+
+
+@pytest.mark.parametrize("preset", ["default", "small"])
+@pytest.mark.parametrize("closed", [0, 1])
+@pytest.mark.parametrize("words", [0, 1, 2, 5, 40])
+def test_the_score_rises_with_relevance_at_every_length(preset, closed, words):
+    base = GRADER.grade(QUESTION, nodes(ANSWER))[0].signals
+    base |= {"closed": closed, "length": Asked.of(" ".join(f"w{i}" for i in range(words))).length}
+    scores = [Weights(shipped()[preset]["weights"]).score(base | {"relevance": r}) for r in range(-11, 12)]
+    assert scores == sorted(set(scores))
+
+
+def test_a_rival_year_may_answer_a_yes_no_question():
+    assert corrected("Was the mill founded in 1999?", "The mill was founded in 2001.").verdict is Verdict.AMBIGUOUS
+
+
+def test_the_guards_hold_for_broad_requests():
+    assert corrected("Tell me about the lentil dahl", "lentil dahl " * 8).verdict is Verdict.INCORRECT
+    assert corrected("Describe the 2021 budget", "The 2019 budget raised taxes.").verdict is not Verdict.CORRECT
 
 
 def test_a_year_in_the_metadata_counts():
@@ -164,7 +199,14 @@ def test_repeating_the_question_is_not_correct(text):
     assert corrected(QUESTION, text, ANSWER).grades[1].verdict is Verdict.CORRECT
 
 
-@pytest.mark.parametrize(("question", "answer"), [(QUESTION, "Three years."), ("Is the dahl vegan?", "Yes, it is.")])
+@pytest.mark.parametrize(
+    ("question", "answer"),
+    [
+        (QUESTION, "Three years."),
+        ("Is the dahl vegan?", "Yes, it is."),
+        ("Can I return an opened item?", "Opened items can be returned for 14 days."),
+    ],
+)
 def test_an_faq_entry_is_no_echo(question, answer):
     correction = corrected(question, f"{question}\n{answer}")
     assert (correction.verdict, answer in correction.nodes[0].text) == (Verdict.CORRECT, True)
@@ -184,7 +226,8 @@ def test_another_language_could_not_be_graded_with_one_warning(question, text, c
 def test_another_language_goes_to_the_llm_where_there_is_one():
     corrector = CorrectivePostprocessor(llm=ScriptedLLM(script("drei")))
     given = nodes("Die Garantie für den Kessel gilt drei Jahre, und sie ist nicht übertragbar.")
-    assert corrector.correct("Wie lange gilt die Garantie für den Kessel?", given).verdict is Verdict.CORRECT
+    correction = corrector.correct("Wie lange gilt die Garantie für den Kessel?", given)
+    assert (correction.verdict, correction.warnings) == (Verdict.CORRECT, ())
 
 
 def test_the_small_preset_needs_no_reader():

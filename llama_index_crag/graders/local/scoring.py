@@ -12,6 +12,10 @@ TWO_STEP_FLOOR = 0.25
 """The reader rejects each half of a two-step answer. This keeps both above the shipped Incorrect threshold."""
 _TYPICAL_RELEVANCE = 3.0
 _FIRM_NO = -8.0
+_SHORTEST = -0.5
+"""Shorter questions count as this long, so that relevance never comes to count against a passage."""
+_OFF_TOPIC = -4.0
+_DOUBTFUL = 0.4
 
 
 def probability(logit: float) -> float:
@@ -27,11 +31,11 @@ def features(signals: Mapping[str, float]) -> dict[str, float]:
         "relevance": relevance,
         "answer": answer,
         "firm_no": min(answer - _FIRM_NO, 0.0),
-        "relevance_by_length": relevance * signals["length"],
+        "relevance_by_length": relevance * max(signals["length"], _SHORTEST),
         "closed": closed,
         "second": signals["second"],
         "crowd": signals["crowd"],
-        "conflict": signals["conflict"],
+        "conflict": signals["conflict"] * (1 - closed),
         "missing_names": signals["missing_names"],
     }
 
@@ -45,6 +49,9 @@ class Weights:
     def score(self, signals: Mapping[str, float]) -> float:
         terms = features(signals)
         chance = probability(sum(weight * terms[name] for name, weight in self.values.items()))
+        chance = min(chance, probability((signals["relevance"] - _OFF_TOPIC) / 2))
+        if signals["closed"] and signals["conflict"]:
+            chance = min(chance, _DOUBTFUL)  # "Was it founded in 1999?": the rival year may be the answer.
         return max(chance, TWO_STEP_FLOOR + chance / 20) if signals.get("two_step") else chance
 
     def handicap(self, clues: Mapping[str, float]) -> float:

@@ -16,11 +16,12 @@ _ABOUT, _TOUCHES = -2.0, -6.0
 
 
 def grade_subjects(
-    model: Model, subjects: Sequence[str], passages: Sequence[Passage], scale: Thresholds
+    model: Model, subjects: Sequence[str], passages: Sequence[Passage], limits: Sequence[int], scale: Thresholds
 ) -> list[Grade]:
-    """Scores are the middles of the three bands, so that they mean the same under any thresholds."""
-    scores = (scale.incorrect / 2, (scale.incorrect + scale.correct) / 2, (scale.correct + 1) / 2)
-    ranks = {subject: _ranks(model, subject, passages) for subject in subjects[:_MAX_SUBJECTS]}
+    """Each passage gets the rank of a verdict, at most its limit. Its score is the middle of that verdict's band."""
+    middle = min((scale.incorrect + scale.correct) / 2, scale.correct * 0.999)
+    scores = (scale.incorrect / 2, middle, (scale.correct + 1) / 2)
+    ranks = {s: list(map(min, _ranks(model, s, passages), limits)) for s in subjects[:_MAX_SUBJECTS]}
     missing = [subject for subject, row in ranks.items() if not any(row)]
     grades = []
     for i in range(len(passages)):
