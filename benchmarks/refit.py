@@ -35,7 +35,10 @@ def observe(folder, limit):
 
     def signals(case):
         grades = grader.grade(case["question"], nodes_of(case["passages"]))
-        return {"answerable": case["answerable"], "nodes": [dict(grade.signals) for grade in grades if grade.signals]}
+        return {
+            "answerable": case["answerable"],
+            "nodes": [dict(g.signals) for g in grades if "relevance" in g.signals],
+        }
 
     with ThreadPoolExecutor(3) as pool:
         verdicts = {name: [c for c in pool.map(signals, cases) if c["nodes"]] for name, cases in suites.items()}

@@ -10,7 +10,7 @@ from llama_index_crag.words import STOP_WORDS, content_words
 
 _AUXILIARY = "is|are|was|were|do|does|did|can|could|should|will|would|has|have|had|may|must"
 _OPENS_CLOSED = re.compile(rf"(?:{_AUXILIARY})\b(?! (?:you|u) (?:please |tell|say|know|explain|show|give))", re.I)
-_CLOSED_CLAUSE = re.compile(rf"[:,.;-] (?:{_AUXILIARY})\b|^(?:\S+ ){{6}}.*\?$", re.I)
+_CLOSED_CLAUSE = re.compile(rf"[:,.;-] (?:{_AUXILIARY})\b|^(?:\S+ ){{3}}.*\?$", re.I)
 _QUESTION_WORD = re.compile(r"\b(?:who|whom|whose|what|which|when|where|why|how)\b", re.I)
 # A number, with the word that it follows or is joined to: "season 9", "X200", "version 2.1".
 _NUMBER = re.compile(r"(?:\b([^\W\d_]{1,30})[ -]?)?(?<![\d.])(\d{1,3}(?:,\d{3}){1,4}\b|\d{1,12}(?:\.\d{1,6}){0,4})")

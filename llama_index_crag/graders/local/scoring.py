@@ -49,7 +49,8 @@ class Weights:
     def score(self, signals: Mapping[str, float]) -> float:
         terms = features(signals)
         chance = probability(sum(weight * terms[name] for name, weight in self.values.items()))
-        chance = min(chance, probability((signals["relevance"] - _OFF_TOPIC) / 2))
+        if signals["length"] <= 0:  # Here relevance weighs too little to reject an unrelated passage by itself.
+            chance = min(chance, probability((signals["relevance"] - _OFF_TOPIC) / 2))
         if signals["closed"] and signals["conflict"]:
             chance = min(chance, _DOUBTFUL)  # "Was it founded in 1999?": the rival year may be the answer.
         return max(chance, TWO_STEP_FLOOR + chance / 20) if signals.get("two_step") else chance
