@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from llama_index_crag.engine import CorrectiveQueryEngine as CorrectiveQueryEngine
     from llama_index_crag.postprocessor import CorrectivePostprocessor as CorrectivePostprocessor
     from llama_index_crag.strips import Refiner as Refiner
+    from llama_index_crag.tenancy import tenant as tenant
     from llama_index_crag.verdict import Thresholds as Thresholds
     from llama_index_crag.verdict import Verdict as Verdict
 
@@ -23,8 +24,9 @@ _HOMES = {
     "Thresholds": "verdict",
     "Verdict": "verdict",
     "correction_of": "correction.carrier",
+    "tenant": "tenancy",
 }
-_PACKAGES = ("graders", "sources")
+_PACKAGES = ("graders", "sources", "stores")
 __all__ = list(_HOMES)
 
 

@@ -5,12 +5,17 @@ event loop. With `BLOCKING` it never suspends, so `finish` runs it on the caller
 """
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from typing import Any, Protocol, TypeVar
 
+from llama_index_crag import threads
+
 T = TypeVar("T")
+U = TypeVar("U")
+Work = Callable[[], Coroutine[Any, Any, T]]
 
 
 class Calls(Protocol):
@@ -22,8 +27,16 @@ class Calls(Protocol):
     async def compute(self, work: Callable[..., T], /, *args: Any) -> T:
         """Run blocking work without blocking an event loop."""
 
-    async def gather(self, works: Sequence[Callable[[], Coroutine[Any, Any, T]]], limit: int) -> list[T]:
+    async def gather(self, works: Sequence[Work[T]], limit: int) -> list[T]:
         """The results in order, with at most `limit` works running at once. They must handle their own failures."""
+
+    async def alongside(self, main: Work[T], side: Work[U]) -> tuple[T, U]:
+        """Both at once. `main` stays on the caller's thread, to which a user's client may be tied."""
+
+    async def within(self, seconds: float, work: Work[T]) -> T:
+        """Raise the builtin TimeoutError after `seconds`. Blocking work cannot be stopped, and ends on its own thread."""
+
+    async def sleep(self, seconds: float) -> None: ...
 
 
 class _Blocking:
@@ -35,11 +48,11 @@ class _Blocking:
     async def compute(self, work: Callable[..., T], /, *args: Any) -> T:
         return work(*args)
 
-    async def gather(self, works: Sequence[Callable[[], Coroutine[Any, Any, T]]], limit: int) -> list[T]:
+    async def gather(self, works: Sequence[Work[T]], limit: int) -> list[T]:
         if min(limit, len(works)) <= 1:
             return [await work() for work in works]
 
-        def run(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        def run(work: Work[T]) -> T:
             return finish(work())
 
         pool = ThreadPoolExecutor(limit, thread_name_prefix="crag-gather")
@@ -48,6 +61,16 @@ class _Blocking:
             return [future.result() for future in futures]
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
+
+    async def alongside(self, main: Work[T], side: Work[U]) -> tuple[T, U]:
+        pending = threads.start(lambda: finish(side()))
+        return await main(), pending.result()
+
+    async def within(self, seconds: float, work: Work[T]) -> T:
+        return threads.start(lambda: finish(work())).result(seconds)
+
+    async def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)  # noqa: ASYNC251
 
 
 class _Awaiting:
@@ -59,14 +82,25 @@ class _Awaiting:
     async def compute(self, work: Callable[..., T], /, *args: Any) -> T:
         return await asyncio.to_thread(work, *args)
 
-    async def gather(self, works: Sequence[Callable[[], Coroutine[Any, Any, T]]], limit: int) -> list[T]:
+    async def gather(self, works: Sequence[Work[T]], limit: int) -> list[T]:
         slots = asyncio.Semaphore(limit)
 
-        async def run(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        async def run(work: Work[T]) -> T:
             async with slots:
                 return await work()
 
         return await asyncio.gather(*map(run, works))
+
+    async def alongside(self, main: Work[T], side: Work[U]) -> tuple[T, U]:
+        first, second = await asyncio.gather(main(), side())
+        return first, second
+
+    async def within(self, seconds: float, work: Work[T]) -> T:
+        async with asyncio.timeout(seconds):
+            return await work()
+
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
 
 
 BLOCKING: Calls = _Blocking()

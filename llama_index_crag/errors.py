@@ -32,3 +32,7 @@ class LLMError(CragError):
 
 class NoCorrectionError(CragError, LookupError):
     """A response carries no correction."""
+
+
+class DeadlineError(CragError):
+    """The correction's deadline has passed. The corrective loop records it and returns what it has."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from llama_index.core.schema import NodeWithScore
 
+from llama_index_crag import threads
 from llama_index_crag.calls import AWAITING, BLOCKING, finish
 from llama_index_crag.nodes import Span
 from llama_index_crag.strips import Passage, score_by_overlap
@@ -57,7 +58,7 @@ class Grader(ABC):
 
     async def agrade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
         """`grade` for async callers; by default it runs in a thread."""
-        return await asyncio.to_thread(self.grade, question, nodes)
+        return await threads.run(lambda: self.grade(question, nodes))
 
     def grade_many(self, cases: Sequence[Case]) -> list[list[Grade]]:
         """Each case's grades, for offline batches. By default a few are graded at a time, and identical ones once."""

@@ -1,16 +1,22 @@
 """What every fallback source is."""
 
-import asyncio
 from abc import ABC, abstractmethod
 
 from llama_index.core.schema import NodeWithScore
+
+from llama_index_crag import threads
+from llama_index_crag.llm import LLMCaller
 
 
 class Source(ABC):
     """Somewhere to search when the retrieved nodes fall short. Subclass it and write `search`, nothing more."""
 
     external: bool = True
-    """Whether a third party runs it. Its text is then marked as quoted web text in the prompt."""
+    """Whether a third party runs it. Queries to it are then redacted, and its text is marked as quoted web text."""
+    retry: bool = False
+    """Whether it searches what the question itself was already put to, so that it needs other wording."""
+    condenser: LLMCaller | None = None
+    """An LLM that condenses the kept strips of its results, which are then marked as not verbatim."""
 
     @property
     def name(self) -> str:
@@ -30,4 +36,4 @@ class Source(ABC):
 
     async def asearch(self, query: str) -> list[NodeWithScore]:
         """`search` for async callers; by default it runs in a thread."""
-        return await asyncio.to_thread(self.search, query)
+        return await threads.run(lambda: self.search(query))
