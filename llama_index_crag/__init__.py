@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from llama_index_crag.correction.policy import Policy as Policy
     from llama_index_crag.correction.record import Correction as Correction
     from llama_index_crag.engine import CorrectiveQueryEngine as CorrectiveQueryEngine
+    from llama_index_crag.freshness import Freshness as Freshness
     from llama_index_crag.postprocessor import CorrectivePostprocessor as CorrectivePostprocessor
     from llama_index_crag.strips import Refiner as Refiner
     from llama_index_crag.tenancy import tenant as tenant
@@ -19,6 +20,7 @@ _HOMES = {
     "Correction": "correction.record",
     "CorrectivePostprocessor": "postprocessor",
     "CorrectiveQueryEngine": "engine",
+    "Freshness": "freshness",
     "Policy": "correction.policy",
     "Refiner": "strips",
     "Thresholds": "verdict",
