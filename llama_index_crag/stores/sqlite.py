@@ -1,0 +1,142 @@
+"""A store for several workers on one host."""
+
+import os
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from llama_index_crag.keys import describe
+from llama_index_crag.stores.base import Clock, Store, StoreError
+from llama_index_crag.stores.forking import ForkLock
+from llama_index_crag.stores.outage import Outage
+from llama_index_crag.stores.settings import check_count, check_seconds
+
+_SCHEMA = """
+PRAGMA journal_mode = WAL;
+PRAGMA synchronous = NORMAL;
+CREATE TABLE IF NOT EXISTS crag_v1 (key TEXT PRIMARY KEY, expires REAL NOT NULL, turn INTEGER, value BLOB NOT NULL);
+CREATE INDEX IF NOT EXISTS crag_v1_expires ON crag_v1 (expires);
+CREATE INDEX IF NOT EXISTS crag_v1_turn ON crag_v1 (turn);
+"""
+
+
+class SQLiteStore(Store):
+    """A file on a local disk, made at first use. Of evictable entries it keeps the last `max_entries` written.
+
+    `timeout` is how long a call waits for another worker's write, in seconds.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], max_entries: int = 10_000, *, timeout: float = 2.0, clock: Clock = time.time
+    ) -> None:
+        if os.fspath(path) in ("", ":memory:"):
+            raise ValueError("SQLiteStore needs the path of a file. To keep state in memory, use MemoryStore().")
+        check_count("max_entries", max_entries)
+        check_seconds("timeout", timeout)
+        self.path = Path(path).expanduser().absolute()
+        self.max_entries = max_entries
+        self.timeout = timeout
+        self._clock = clock
+        self._outage = Outage(clock)
+        self._connection: sqlite3.Connection | None = None
+        # A connection carried across a fork corrupts SQLite's record of its file locks.
+        self._lock = ForkLock(self._disconnect)
+        self._failures = 0
+
+    def get(self, key: str) -> str | None:
+        with self._transaction("DEFERRED") as db:
+            entry = self._live(db, key)
+            return entry[0] if entry else None
+
+    def set(self, key: str, value: str, ttl: float, *, evictable: bool = False) -> None:
+        with self._transaction() as db:
+            turn = None
+            if evictable:
+                turn = (db.execute("SELECT max(turn) FROM crag_v1").fetchone()[0] or 0) + 1
+                db.execute("DELETE FROM crag_v1 WHERE turn <= ?", (turn - self.max_entries,))
+            self._put(db, key, value, self._clock() + ttl, turn)
+
+    def delete(self, key: str) -> None:
+        with self._transaction() as db:
+            db.execute("DELETE FROM crag_v1 WHERE key = ?", (key,))
+
+    def add(self, key: str, value: str, ttl: float) -> bool:
+        with self._transaction() as db:
+            if self._live(db, key):
+                return False
+            self._put(db, key, value, self._clock() + ttl)
+            return True
+
+    def increment(self, key: str, amount: int, ttl: float, limit: int | None = None) -> int | None:
+        with self._transaction() as db:
+            value, expires = self._live(db, key) or ("0", self._clock() + ttl)
+            count = int(value) + amount
+            if limit is not None and count > limit:
+                return None
+            self._put(db, key, str(count), expires)
+            return count
+
+    def close(self) -> None:
+        """Close the file. The next call opens it again."""
+        with self._lock:
+            self._disconnect()
+
+    def __repr__(self) -> str:
+        return f"SQLiteStore({str(self.path)!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(type(self), timeout=self.timeout, clock=self._clock), (self.path, self.max_entries)
+
+    @contextmanager
+    def _transaction(self, kind: str = "IMMEDIATE") -> Iterator[sqlite3.Connection]:
+        failures = self._failures
+        self._outage.check()
+        try:
+            with self._lock:
+                if self._failures != failures:
+                    raise StoreError(f"{self!r} failed while this call waited its turn.")
+                try:
+                    db = self._connection or self._connect()
+                    with db:
+                        db.execute(f"BEGIN {kind}")
+                        yield db
+                except (sqlite3.Error, OSError):
+                    self._failures += 1
+                    self._disconnect()
+                    raise
+        except (sqlite3.Error, OSError) as error:
+            raise self._outage.begin(f"{self!r} cannot be used ({describe(error)}).") from None
+        except ValueError:
+            raise StoreError(f"An entry of {self!r} is not of the kind that was asked for.") from None
+        self._outage.end()
+
+    def _connect(self) -> sqlite3.Connection:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        # Workers that switch a new file to WAL together fail at once, whatever the timeout.
+        with FileLock(f"{self.path}.lock", timeout=self.timeout):
+            self._connection = sqlite3.connect(self.path, self.timeout, isolation_level=None, check_same_thread=False)
+            self._connection.executescript(_SCHEMA)
+        return self._connection
+
+    def _disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            with suppress(sqlite3.Error):
+                connection.close()
+
+    def _live(self, db: sqlite3.Connection, key: str) -> tuple[str, float] | None:
+        query = "SELECT CAST(value AS BLOB), expires FROM crag_v1 WHERE key = ? AND expires > ?"
+        row = db.execute(query, (key, self._clock())).fetchone()
+        return (row[0].decode(errors="surrogatepass"), row[1]) if row else None
+
+    def _put(self, db: sqlite3.Connection, key: str, value: str, expires: float, turn: int | None = None) -> None:
+        db.execute("DELETE FROM crag_v1 WHERE expires <= ?", (self._clock(),))
+        db.execute(
+            "REPLACE INTO crag_v1 VALUES (?, ?, ?, ?)", (key, expires, turn, value.encode(errors="surrogatepass"))
+        )
