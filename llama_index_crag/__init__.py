@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from llama_index_crag.correction.carrier import correction_of as correction_of
+    from llama_index_crag.correction.limits import Limits as Limits
     from llama_index_crag.correction.policy import Policy as Policy
     from llama_index_crag.correction.record import Correction as Correction
     from llama_index_crag.engine import CorrectiveQueryEngine as CorrectiveQueryEngine
     from llama_index_crag.freshness import Freshness as Freshness
     from llama_index_crag.postprocessor import CorrectivePostprocessor as CorrectivePostprocessor
+    from llama_index_crag.privacy import Privacy as Privacy
     from llama_index_crag.strips import Refiner as Refiner
     from llama_index_crag.tenancy import tenant as tenant
     from llama_index_crag.verdict import Thresholds as Thresholds
@@ -21,7 +23,9 @@ _HOMES = {
     "CorrectivePostprocessor": "postprocessor",
     "CorrectiveQueryEngine": "engine",
     "Freshness": "freshness",
+    "Limits": "correction.limits",
     "Policy": "correction.policy",
+    "Privacy": "privacy",
     "Refiner": "strips",
     "Thresholds": "verdict",
     "Verdict": "verdict",

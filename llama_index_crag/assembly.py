@@ -1,28 +1,47 @@
 """From a user's arguments to the loop's parts. The only place that knows the default grader and the named sources."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from dataclasses import replace
+from typing import Any, TypeVar
 
+from llama_index.core.base.base_retriever import BaseRetriever
 from llama_index.core.base.llms.base import BaseLLM
 from llama_index.core.llms import LLM
 from llama_index.core.postprocessor.types import BaseNodePostprocessor
 
+from llama_index_crag import sources
+from llama_index_crag.correction.grading import Examiner
+from llama_index_crag.correction.limits import Limits
 from llama_index_crag.correction.loop import Loop
 from llama_index_crag.correction.policy import Policy
+from llama_index_crag.correction.searching import Searcher
+from llama_index_crag.freshness import Freshness
 from llama_index_crag.graders import CascadeGrader, Grader, LLMGrader, LocalGrader
 from llama_index_crag.llm import LLMCaller
-from llama_index_crag.sources import Source, TavilySource
+from llama_index_crag.privacy import Privacy
+from llama_index_crag.sources import FunctionSource, RetrieverSource, Source
 from llama_index_crag.strips import Refiner
 from llama_index_crag.verdict import Thresholds
 
 T = TypeVar("T")
-Fallback = str | Source | Sequence[str | Source] | None
+OneSource = str | Source | BaseRetriever | Callable[[str], Any]
+Fallback = OneSource | Sequence[OneSource] | None
+RETRY = "retry"
 
-_NAMED: dict[str, Callable[[], Source]] = {"tavily": TavilySource}
+_NAMED = {"tavily": "TavilySource", "wikipedia": "WikipediaSource"}
 
 
 def assemble(
-    grader: Grader | None, fallback: Fallback, llm: LLM | None, refiner: Refiner | None, policy: Policy | None
+    grader: Grader | None,
+    fallback: Fallback,
+    llm: LLM | None,
+    *,
+    max_hops: int,
+    refiner: Refiner | None,
+    policy: Policy | None,
+    freshness: Freshness | None,
+    privacy: Privacy | None,
+    limits: Limits | None,
 ) -> Loop:
     llm = _checked("llm", llm, LLM)  # type: ignore[type-abstract]
     if grader is None:
@@ -30,14 +49,25 @@ def assemble(
     _checked("grader", grader, Grader)  # type: ignore[type-abstract]
     if not isinstance(grader.thresholds, Thresholds):
         raise TypeError(f"{type(grader).__name__}.thresholds must be a Thresholds(correct=..., incorrect=...).")
-    listed = fallback if isinstance(fallback, list | tuple) else [] if fallback is None else [fallback]
+    if type(max_hops) is not int or max_hops < 1:
+        raise ValueError(f"max_hops is the searches that each source gets, at least 1; got {max_hops!r}.")
+    freshness = _checked("freshness", freshness, Freshness)
+    checks = tuple(map(_source, listed(freshness.source))) if freshness else ()
+    freshness = freshness and replace(freshness, source=None)  # A bare retriever would pickle its keys.
+    examiner = Examiner(grader, _checked("limits", limits, Limits) or Limits(), freshness)
+    rewriter = None if llm is None else LLMCaller(llm)
     return Loop(
-        grader=grader,
-        sources=tuple(_source(item) for item in listed),
-        rewriter=None if llm is None else LLMCaller(llm),
+        examiner=examiner,
+        searcher=Searcher(examiner, rewriter, _checked("privacy", privacy, Privacy) or Privacy(), max_hops),
+        sources=tuple(map(_source, listed(fallback))),
+        checks=checks,
         refiner=_checked("refiner", refiner, Refiner) or Refiner(),
         policy=_checked("policy", policy, Policy) or Policy(),
     )
+
+
+def listed(fallback: Any) -> list[OneSource]:
+    return list(fallback) if isinstance(fallback, list | tuple) else [] if fallback is None else [fallback]
 
 
 def llms_in(part: object) -> Iterator[BaseLLM]:
@@ -60,10 +90,17 @@ def _checked(name: str, value: T | None, kind: type[T]) -> T | None:
 def _source(item: object) -> Source:
     if isinstance(item, Source):
         return item
-    choices = f"{', '.join(map(repr, _NAMED))}, a Source, or a list of them"
+    if isinstance(item, BaseRetriever):
+        return RetrieverSource(item)
+    if callable(item) and not isinstance(item, type):
+        return FunctionSource(item)
+    if item == RETRY:
+        raise ValueError("Only the engine knows the retriever to retry; here, pass RetrieverSource(it, retry=True).")
+    choices = f"{', '.join(map(repr, _NAMED))}, a Source, a retriever, a function, or a list of them"
     if not isinstance(item, str):
         raise TypeError(f"fallback= takes {choices}; not {type(item).__name__}.")
     if item.lower() not in _NAMED:
         # A long string here may be a key in the wrong place.
         raise ValueError(f"fallback= takes {choices}; not {repr(item) if len(item) < 16 else 'this string'}.")
-    return _NAMED[item.lower()]()
+    source: Source = getattr(sources, _NAMED[item.lower()])()
+    return source

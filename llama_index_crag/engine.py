@@ -19,10 +19,11 @@ from llama_index_crag.answering.options import parameters, reject_unknown, retri
 from llama_index_crag.answering.prompts import answer_templates
 from llama_index_crag.answering.refusal import DEFAULT_REFUSAL as DEFAULT_REFUSAL
 from llama_index_crag.answering.responder import Responder
-from llama_index_crag.assembly import Fallback
+from llama_index_crag.assembly import RETRY, Fallback, listed
 from llama_index_crag.calls import AWAITING, BLOCKING, Calls, finish
 from llama_index_crag.correction.record import Correction
 from llama_index_crag.postprocessor import CorrectivePostprocessor
+from llama_index_crag.sources import RetrieverSource
 
 
 class CorrectiveQueryEngine(RetrieverQueryEngine):
@@ -89,7 +90,9 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
         """Replaces `RetrieverQueryEngine.from_args`, for any retriever. `options` are the synthesizer's."""
         reject_unknown(options, parameters(get_response_synthesizer) | parameters(cls.from_args))
         if corrector is None:
-            corrector = CorrectivePostprocessor(fallback=fallback, llm=grader_llm)
+            retry = RetrieverSource(retriever, RETRY, retry=True, postprocessors=node_postprocessors or ())
+            sources = [retry if item == RETRY else item for item in listed(fallback)]
+            corrector = CorrectivePostprocessor(fallback=sources, llm=grader_llm)
         elif fallback is not None or grader_llm is not None:
             raise ValueError("fallback= and grader_llm= build the default corrector; give them to your own instead.")
         manager = callback_manager or Settings.callback_manager
@@ -99,6 +102,8 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
         return cls(retriever, response_synthesizer, node_postprocessors, manager, corrector=corrector, refusal=refusal)
 
     def with_retriever(self, retriever: BaseRetriever) -> Self:
+        if self.corrector.retries(self.retriever):
+            raise ValueError("This engine's fallback retries its present retriever; build a new one with from_args.")
         parts = (self._response_synthesizer, self._node_postprocessors, self.callback_manager)
         return type(self)(retriever, *parts, corrector=self.corrector, refusal=self._responder.refusal)
 
@@ -133,6 +138,7 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
         return await self._answer(AWAITING, query_bundle)
 
     async def _correct(self, calls: Calls, query: QueryBundle) -> Correction:
+        self.corrector.limits.check_question(query.query_str)
         nodes = await calls.either(super().retrieve, super().aretrieve, query)
         return await calls.either(self.corrector.correct, self.corrector.acorrect, query.query_str, nodes)
 

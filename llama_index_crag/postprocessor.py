@@ -15,11 +15,14 @@ from llama_index_crag.calls import AWAITING, BLOCKING, Calls, finish
 from llama_index_crag.correction.batch import correct_many
 from llama_index_crag.correction.carrier import DEFAULT_NOTICE, SMALL_TALK_NOTICE, notice_node
 from llama_index_crag.correction.grading import Given
+from llama_index_crag.correction.limits import Limits
 from llama_index_crag.correction.loop import Loop
 from llama_index_crag.correction.policy import Policy
 from llama_index_crag.correction.record import Correction
+from llama_index_crag.freshness import Freshness
 from llama_index_crag.graders import Grader
 from llama_index_crag.graders.base import Case
+from llama_index_crag.privacy import Privacy
 from llama_index_crag.strips import Refiner
 from llama_index_crag.warnings_log import WarningsLog
 
@@ -31,10 +34,14 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
 
     Args:
         grader: by default `LocalGrader()`; with `llm`, a cascade from it to `LLMGrader(llm)`.
-        fallback: "tavily", a `Source`, or a list of them, tried in order. Without one nothing is searched.
+        fallback: "tavily", "wikipedia", a `Source`, a retriever, a function, or a list of them, tried in order.
         llm: settles unsure grades (unless `grader` is given) and rewrites the search query.
+        max_hops: how many differently worded searches each source may get.
         refiner: turns trimming off, or sets a token budget.
         policy: what to do when the evidence is Ambiguous or could not be graded, and how the verdict is reached.
+        freshness: when a node is too old or superseded, and what to do then.
+        privacy: what may leave for a third party.
+        limits: a deadline, and the largest question and nodes.
         notice: the text of the one node returned when no evidence is left. None returns no node; a stock engine then
             answers "Empty Response" and loses the correction.
     """
@@ -52,13 +59,27 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
         fallback: Fallback = None,
         llm: LLM | None = None,
         *,
+        max_hops: int = 1,
         refiner: Refiner | None = None,
         policy: Policy | None = None,
+        freshness: Freshness | None = None,
+        privacy: Privacy | None = None,
+        limits: Limits | None = None,
         notice: str | None = DEFAULT_NOTICE,
         callback_manager: CallbackManager | None = None,
     ) -> None:
         super().__init__(notice=notice)  # type: ignore[call-arg]
-        self._loop = assemble(grader, fallback, llm, refiner, policy)
+        self._loop = assemble(
+            grader,
+            fallback,
+            llm,
+            max_hops=max_hops,
+            refiner=refiner,
+            policy=policy,
+            freshness=freshness,
+            privacy=privacy,
+            limits=limits,
+        )
         if callback_manager is not None:
             self.callback_manager = callback_manager
 
@@ -68,7 +89,15 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
 
     @property
     def grader(self) -> Grader:
-        return self._loop.grader
+        return self._loop.examiner.grader
+
+    @property
+    def limits(self) -> Limits:
+        return self._loop.examiner.limits
+
+    def retries(self, retriever: object) -> bool:
+        """Whether the fallback searches this retriever again."""
+        return any(s.retry and getattr(s, "retriever", None) is retriever for s in self._loop.sources)
 
     def warmup(self) -> None:
         """Download and load the grader's models now, rather than during the first query."""
@@ -136,7 +165,7 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
         super().__setattr__(name, value)
         # Engines hand their callback manager to postprocessors, but not to the LLMs inside them.
         if name == "callback_manager":
-            for llm in llms_in((self._loop.grader, self._loop.rewriter)):
+            for llm in llms_in((self.grader, self._loop.searcher.rewriter)):
                 if not llm.callback_manager.handlers:
                     llm.callback_manager = value
 

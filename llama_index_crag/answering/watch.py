@@ -13,7 +13,7 @@ from llama_index.core.base.response.schema import (
 
 from llama_index_crag.answering.refusal import is_refusal
 from llama_index_crag.correction.carrier import attach
-from llama_index_crag.correction.record import Correction
+from llama_index_crag.correction.record import KEY, Correction
 
 EMPTY = "Empty Response"
 """What a stock synthesizer answers when the generator gave nothing, or raised a ValueError."""
@@ -47,6 +47,8 @@ class Watch:
             answer = answer.replace(f": {EMPTY}", f": {self.refusal}")
         if is_refusal(answer, self.refusal):
             attach(replace(correction, refused=True))
+        elif reasons := dict.fromkeys(filter(None, (n.node.metadata[KEY].get("stale") for n in correction.nodes))):
+            answer += f"\n\n(This rests on a source that may be out of date: {'; '.join(reasons)}.)"
         return answer
 
     def _stream(self, tokens: Generator[str, None, None]) -> Generator[str, None, None]:
@@ -54,16 +56,16 @@ class Watch:
         for token in tokens:
             seen.append(token)
             yield token
-        if (answer := self._ended("".join(seen))) != "".join(seen):
-            yield answer
+        if rest := self._ended("".join(seen)).removeprefix("".join(seen)):
+            yield rest
 
     async def _astream(self, tokens: AsyncGenerator[str, None]) -> AsyncGenerator[str, None]:
         seen = []
         async for token in tokens:
             seen.append(token)
             yield token
-        if (answer := self._ended("".join(seen))) != "".join(seen):
-            yield answer
+        if rest := self._ended("".join(seen)).removeprefix("".join(seen)):
+            yield rest
 
 
 def _strings(value: object) -> Iterator[str]:

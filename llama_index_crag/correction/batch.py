@@ -11,7 +11,7 @@ from llama_index.core.schema import NodeWithScore
 
 from llama_index_crag.calls import Calls
 from llama_index_crag.correction.graded import UNKNOWN_CONFIDENCE
-from llama_index_crag.correction.grading import Given, admit, readable
+from llama_index_crag.correction.grading import Given, gradable
 from llama_index_crag.correction.loop import Loop
 from llama_index_crag.correction.record import Correction
 from llama_index_crag.correction.trace import Trace
@@ -74,11 +74,12 @@ async def _grade(calls: Calls, loop: Loop, cases: Sequence[Case]) -> dict[int, G
     wanted: dict[int, Case] = {}
     for place, (question, nodes) in enumerate(cases):
         with suppress(TypeError, ValueError):  # Raised again, and recorded, when the case is corrected.
-            trace, local = Trace.open(question), admit(nodes, loop.grader)
-            if not (trace.passed_through or loop.policy.trusts(g.node for g in local)) and (copies := readable(local)):
+            trace = Trace.open(question, loop.examiner.limits, {})
+            local = loop.examiner.admit(trace, nodes)
+            if not loop.without_grading(trace, local) and (copies := gradable(local)):
                 wanted[place] = trace.question, copies
     started = time.perf_counter()
-    rows = await ask_many(calls, loop.grader, list(wanted.values()))
+    rows = await ask_many(calls, loop.examiner.grader, list(wanted.values()))
     seconds = time.perf_counter() - started
     return {place: Given(row, seconds / len(rows)) for place, row in zip(wanted, rows, strict=True)}
 

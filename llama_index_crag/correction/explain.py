@@ -19,6 +19,8 @@ _OUTCOMES = {
     Outcome.UNGRADED: "could not grade the results",
     Outcome.NOTHING: "search found nothing",
     Outcome.FAILED: "search failed",
+    Outcome.STALE: "what it found is out of date",
+    Outcome.VETOED: "not sent: the privacy settings vetoed the query",
 }
 
 
@@ -38,7 +40,7 @@ def _lines(c: Correction) -> Iterator[str]:
     every = [*c.grades, *(grade for hop in c.hops for grade in hop.grades)]
     kept, size = sum(g.kept for g in every), sum(g.size for g in every)
     yield f"Kept:     {len(c.nodes)} of {len(every)} nodes, {kept:,} of {size:,} characters"
-    yield f"Final:    {c.final_verdict.title()}{', refused' if c.refused else ''}"
+    yield f"Final:    {c.final_verdict.title()}{', refused' if c.refused else ', on web text' if c.from_web else ''}"
     for warning in c.warnings:
         yield f"Warning:  {warning}"
     if c.stages:
@@ -50,6 +52,8 @@ def _grades(grades: Sequence[NodeGrade]) -> Iterator[str]:
         label = f"{g.score:.2f} {_LABELS[g.verdict]}" if g.verdict else "could not grade"
         name = f"{_short(g.title, 50)} [{g.source_id[:8]}]" if g.title else f"[{_short(g.source_id, 40)}]"
         reason = f": {_short(g.reason, 200)}" if g.reason else ""
+        reason += f"; stale: {g.stale}" if g.stale else ""
+        reason += "; dropped text addressed to the model" if g.dropped else ""
         yield f"  {label:<15} {name}{reason}" + (f" (kept {g.kept:,} of {g.size:,} characters)" if g.kept else "")
 
 
@@ -60,6 +64,8 @@ def _why(c: Correction) -> str:
         return "not graded"
     if c.trusted_above is not None:
         return f"not graded: a retriever score is above {c.trusted_above:g}"
+    if c.stale:
+        return "stale: only out-of-date nodes answer"
     if c.ungraded or c.thresholds is None:
         return "could not grade, so nothing was searched"
     high, low = f"{c.thresholds.correct:.3g}", f"{c.thresholds.incorrect:.3g}"
@@ -72,9 +78,16 @@ def _why(c: Correction) -> str:
 
 
 def _hop(hop: Hop) -> Iterator[str]:
-    yield f'Search:   {hop.source} for "{hop.query}": {_OUTCOMES[hop.outcome]}' + (
-        f" ({hop.error})" if hop.error else ""
-    )
+    facts = [
+        hop.error,
+        "from the cache" if hop.cached else "",
+        f"attempts: {hop.attempts}" if hop.attempts > 1 else "",
+        f"credits: {hop.credits:g}" if hop.credits else "",
+        f"duplicates: {hop.duplicates}" if hop.duplicates else "",
+    ]
+    detail = f" ({'; '.join(filter(None, facts))})" if any(facts) else ""
+    asked = f' for "{hop.query}"' if hop.query else ""
+    yield f"Search:   {hop.source}{asked}: {_OUTCOMES[hop.outcome]}{detail}"
     yield from _grades(hop.grades)
 
 

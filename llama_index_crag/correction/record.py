@@ -29,6 +29,10 @@ class NodeGrade:
     reason: str = ""
     size: int = 0
     kept: int = 0
+    stale: str = ""
+    """Why the node is out of date, if it is."""
+    dropped: tuple[tuple[int, ...], ...] = ()
+    """The spans of strips that were left out because they address the model."""
 
 
 class Outcome(StrEnum):
@@ -39,6 +43,8 @@ class Outcome(StrEnum):
     UNGRADED = "ungraded"
     NOTHING = "nothing"
     FAILED = "failed"
+    STALE = "stale"
+    VETOED = "vetoed"
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,27 @@ class Hop:
     outcome: Outcome
     error: str = ""
     grades: tuple[NodeGrade, ...] = ()
+    duplicates: int = 0
+    # What a guard reports.
+    attempts: int = 0
+    cached: bool = False
+    credits: float = 0
+    breaker: str = ""
+    budget_left: float | None = None
+    blocked: str = ""
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What a correction spent. Tokens are those that the LLM reported; the generator's are not included."""
+
+    llm_calls: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    credits: float = 0
+    grade_cache_hits: int = 0
+    timeouts: int = 0
+    """Calls that the deadline cut short."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +110,15 @@ class Correction:
     id: str = ""
     combine: str = "best"
     trusted_above: float | None = None
+    stale: bool = False
+    """Whether only out-of-date nodes answer the question."""
+    tenant: str | None = None
+    usage: Usage = Usage()
+
+    @property
+    def from_web(self) -> bool:
+        """Whether the evidence holds a third party's text, so that the answer may rest on that."""
+        return any(node.node.metadata[KEY].get("web") for node in self.nodes)
 
     @property
     def passed_through(self) -> bool:
@@ -101,4 +137,4 @@ class Correction:
             {"text": text_of(n), **to_plain({k: v for k, v in n.node.metadata[KEY].items() if k != "record"})}
             for n in self.nodes
         ]
-        return {"format": FORMAT, **to_plain(self, skip=("nodes",)), "nodes": nodes}
+        return {"format": FORMAT, **to_plain(self, skip=("nodes",)), "from_web": self.from_web, "nodes": nodes}

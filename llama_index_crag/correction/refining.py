@@ -1,46 +1,79 @@
 """Refining graded nodes: which of their text reaches the generator."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
 
 from llama_index_crag.calls import Calls
 from llama_index_crag.correction.graded import Graded
-from llama_index_crag.correction.trace import Evidence, Trace
+from llama_index_crag.correction.trace import Evidence, Refined, Trace
+from llama_index_crag.deadline import in_time
+from llama_index_crag.errors import CragError
 from llama_index_crag.graders.base import Grader
 from llama_index_crag.keys import describe
 from llama_index_crag.nodes import is_media
 from llama_index_crag.request import RequestKind
-from llama_index_crag.strips import Kept, Passage, Refiner, score_by_overlap
+from llama_index_crag.sources.condense import condense
+from llama_index_crag.strips import Kept, Passage, Refiner, recompose, score_by_overlap
+from llama_index_crag.strips.screening import screen
+
+Chosen = Mapping[Graded, Kept]
 
 
-async def refine(
-    calls: Calls, trace: Trace, refiner: Refiner, grader: Grader, groups: Sequence[Sequence[Graded]]
-) -> Evidence:
-    """Strips are chosen within each group, so that the web cannot crowd out local text. The budget spans them all."""
+async def choose(calls: Calls, trace: Trace, refiner: Refiner, grader: Grader, group: Sequence[Graded]) -> Chosen:
+    """The strips to keep. Local nodes and results are separate groups, so that the web cannot crowd out local text."""
 
     def score(passages: Sequence[Passage]) -> list[list[float]]:
+        return grader.score_strips(trace.question, passages)
+
+    if not group:
+        return {}
+    lightly, subjects = trace.request.kind is RequestKind.BROAD, trace.request.subjects
+    work = partial(refiner.choose, [g.passage for g in group], lightly=lightly, subjects=subjects)
+    with trace.stage("refine"):
         try:
-            scores = grader.score_strips(trace.question, passages)
-            if [len(row) for row in scores] != [len(passage.strips) for passage in passages]:
-                raise TypeError(f"{type(grader).__name__}.score_strips must return one score for each strip")
+            # Only a grader's own scoring can be slow. Ours must still run once the deadline has passed.
+            run = partial(calls.compute, work, score)
+            kept = await (run() if type(grader).score_strips is Grader.score_strips else in_time(calls, run))
         except Exception as error:
             trace.warnings.append(f"Word overlap chose the strips, because the grader failed: {describe(error)}")
-            return score_by_overlap(trace.question, passages)
-        return scores
+            kept = await calls.compute(work, partial(score_by_overlap, trace.question))
+    return dict(zip(group, kept, strict=True))
+
+
+async def assemble(calls: Calls, trace: Trace, refiner: Refiner, chosen: Chosen) -> Evidence:
+    """Fit the chosen strips into the budget, screen them, and condense those of a source that asks for it."""
 
     def work() -> Evidence:
-        lightly, subjects = trace.request.kind is RequestKind.BROAD, trace.request.subjects
-        kept: list[Kept] = []
-        for group in filter(None, groups):
-            kept += refiner.choose([g.passage for g in group], score, lightly=lightly, subjects=subjects)
-        fitted = refiner.fit([g.passage for g in graded], kept)
-        return {
-            g: [(0, len(g.text))] if is_media(g.node) else k.spans
-            for g, k in zip(graded, fitted, strict=True)
-            if k.spans or is_media(g.node)
-        }
+        fitted = refiner.fit([g.passage for g in chosen], list(chosen.values()))
+        return {g: _screened(g, kept) for g, kept in zip(chosen, fitted, strict=True)}
 
-    graded = [g for group in groups for g in group]
-    if not graded:
+    if not chosen:
         return {}
-    with trace.stage("refine"):
-        return await calls.compute(work)
+    with trace.stage("assemble"):
+        evidence = dict(await calls.compute(work))
+    trace.warnings += [
+        f"Dropped text addressed to the model, from {g.origin}." for g, r in evidence.items() if r.dropped
+    ]
+    wanted = [g for g, refined in evidence.items() if refined.spans and g.source and g.source.condenser]
+    for llm, members in groupby(wanted, key=lambda g: g.source and g.source.condenser):
+        group = list(members)
+        texts = [recompose(g.text, evidence[g].spans) for g in group]
+        try:
+            with trace.stage("condense"):
+                shorter = await in_time(calls, partial(condense, calls, llm, trace.question, texts)) if llm else []
+        except CragError as error:
+            trace.warnings.append(f"Could not condense, so the strips stay verbatim: {describe(error)}")
+            continue
+        for g, text in zip(group, shorter, strict=True):
+            if text:
+                evidence[g] = replace(evidence[g], condensed=recompose(text, screen(text, [(0, len(text))]).spans))
+    return evidence
+
+
+def _screened(graded: Graded, kept: Kept) -> Refined:
+    if is_media(graded.node) and not graded.text.strip():
+        return Refined(((0, len(graded.text)),))
+    screened = screen(graded.text, [(0, len(graded.text))] if is_media(graded.node) else kept.spans)
+    return Refined(tuple(screened.spans), tuple(screened.dropped))

@@ -4,18 +4,33 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from typing import Any
 from uuid import uuid4
 
+from llama_index.core.schema import NodeWithScore
+
 from llama_index_crag.cleaning import clean_question
+from llama_index_crag.codec import from_plain
 from llama_index_crag.correction.carrier import attach
 from llama_index_crag.correction.evidence import evidence_node, tell_generator
 from llama_index_crag.correction.graded import Graded, Judgement
-from llama_index_crag.correction.record import PASSED_THROUGH, Correction, Hop, NodeGrade, Stage
+from llama_index_crag.correction.limits import Limits
+from llama_index_crag.correction.record import KEY, PASSED_THROUGH, Correction, Hop, NodeGrade, Stage, Usage
 from llama_index_crag.nodes import Span, title_of
 from llama_index_crag.request import Request, RequestKind, read_request
+from llama_index_crag.tenancy import current_tenant
 from llama_index_crag.verdict import Verdict
 
-Evidence = Mapping[Graded, Sequence[Span]]
+
+@dataclass(frozen=True)
+class Refined:
+    spans: tuple[Span, ...] = ()
+    dropped: tuple[Span, ...] = ()
+    condensed: str = ""
+
+
+Evidence = Mapping[Graded, Refined]
+_NOTHING = Refined()
 
 
 @dataclass
@@ -24,18 +39,18 @@ class Trace:
     question: str
     """`asked`, cleaned. Graders and sources get this one."""
     request: Request
+    spent: Mapping[str, Any]
     searches: list[tuple[Hop, list[Graded]]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     stages: list[Stage] = field(default_factory=list)
 
     @classmethod
-    def open(cls, asked: str) -> "Trace":
-        if not isinstance(asked, str):
-            raise TypeError(f"The question must be a str, not {type(asked).__name__}.")
+    def open(cls, asked: str, limits: Limits, spent: Mapping[str, Any]) -> "Trace":
+        limits.check_question(asked)
         question = clean_question(asked)
         if not question.strip():
             raise ValueError("The question is blank, so there is nothing to grade the nodes against.")
-        return cls(asked, question, read_request(question))
+        return cls(asked, question, read_request(question), spent)
 
     @property
     def passed_through(self) -> bool:
@@ -51,7 +66,8 @@ class Trace:
 
     def close(self, local: Sequence[Graded], judgement: Judgement, evidence: Evidence, final: Verdict) -> Correction:
         """Build the evidence nodes and the record that they carry."""
-        nodes = tuple(evidence_node(graded, spans) for graded, spans in evidence.items())
+        nodes = tuple(_node(graded, refined) for graded, refined in evidence.items() if refined.spans)
+        final = Verdict.INCORRECT if evidence and not nodes else final
         if nodes and final is Verdict.AMBIGUOUS and not self.passed_through and not judgement.ungraded:
             tell_generator(nodes[0], "evidence_caution", "the context may not fully answer the question")
         correction = Correction(
@@ -71,9 +87,24 @@ class Trace:
             warnings=tuple(dict.fromkeys(self.warnings)),
             stages=tuple(self.stages),
             id=uuid4().hex,
+            stale=judgement.stale,
+            tenant=current_tenant(),
+            usage=from_plain(Usage, dict(self.spent)),
         )
         attach(correction)
         return correction
+
+
+def _node(graded: Graded, refined: Refined) -> NodeWithScore:
+    if graded.stale:
+        tell_generator(graded.node, "out_of_date", f"{graded.stale}; say so in the answer")
+    node = evidence_node(graded, refined.spans)
+    note = node.node.metadata[KEY]
+    note.update(stale=graded.stale, verbatim=not refined.condensed)
+    if refined.condensed:
+        node.node.set_content(refined.condensed)
+        note.update(spans=[], condensed_from=note["spans"])
+    return node
 
 
 def _grades(graded: Sequence[Graded], evidence: Evidence) -> tuple[NodeGrade, ...]:
@@ -85,7 +116,9 @@ def _grades(graded: Sequence[Graded], evidence: Evidence) -> tuple[NodeGrade, ..
             verdict=g.verdict,
             reason=str(g.grade.reason or ""),
             size=len(g.text),
-            kept=sum(end - start for start, end in evidence.get(g, ())),
+            kept=sum(end - start for start, end in evidence.get(g, _NOTHING).spans),
+            stale=g.stale,
+            dropped=evidence.get(g, _NOTHING).dropped,
         )
         for g in graded
     )

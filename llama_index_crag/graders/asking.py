@@ -6,6 +6,7 @@ from functools import partial
 from llama_index.core.schema import NodeWithScore
 
 from llama_index_crag.calls import Calls
+from llama_index_crag.deadline import in_time
 from llama_index_crag.graders.base import Case, Grade, Grader
 from llama_index_crag.keys import describe
 from llama_index_crag.nodes import text_of
@@ -17,7 +18,8 @@ AT_ONCE = 4
 async def ask_grader(calls: Calls, grader: Grader, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
     """One grade for each node. If the grader raises or returns anything else, all are "could not grade"."""
     try:
-        return _checked(grader, await calls.either(grader.grade, grader.agrade, question, list(nodes)), nodes)
+        grades = await in_time(calls, lambda: calls.either(grader.grade, grader.agrade, question, list(nodes)))
+        return _checked(grader, grades, nodes)
     except Exception as error:
         return [Grade(None, describe(error))] * len(nodes)
 

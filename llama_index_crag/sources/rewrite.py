@@ -3,9 +3,12 @@
 import logging
 import re
 import unicodedata
+from collections.abc import Sequence
 
 from llama_index_crag.calls import Calls
-from llama_index_crag.errors import LLMError
+from llama_index_crag.cleaning import clean_question
+from llama_index_crag.deadline import in_time
+from llama_index_crag.errors import DeadlineError, LLMError
 from llama_index_crag.llm import LLMCaller
 from llama_index_crag.thinking import without_thinking
 
@@ -39,16 +42,21 @@ _NOT_A_QUERY = re.compile(
 
 async def rewrite(calls: Calls, question: str, llm: LLMCaller | None) -> str:
     """The LLM's query where an LLM is given and its reply is usable; otherwise the rule's."""
-    if llm is not None:
-        message = _shorten(_one_line(question), _MAX_MESSAGE).replace("<", "&lt;")
-        try:
-            reply = await llm.ask(calls, f"{OPENING} {_RULES}\n\n<message>{message}</message>")
-        except LLMError as error:
-            logger.warning("The LLM could not rewrite the question, so the rule did: %s", error)
-        else:
-            if query := _query_in(reply.text):
-                return query
-    return rewrite_by_rule(question)
+    return (await ask_for_query(calls, llm, question) if llm else "") or rewrite_by_rule(question)
+
+
+async def ask_for_query(
+    calls: Calls, llm: LLMCaller, question: str, task: str = "", tagged: Sequence[tuple[str, str]] = ()
+) -> str:
+    """The LLM's query, or "". `tagged` holds further `(tag, text)` pairs to show it."""
+    parts = [("message", _shorten(_one_line(question), _MAX_MESSAGE)), *tagged]
+    data = "\n".join(f"<{tag}>{_one_line(clean_question(text)).replace('<', '&lt;')}</{tag}>" for tag, text in parts)
+    prompt = f"{' '.join(filter(None, (OPENING, task, _RULES)))}\n\n{data}"
+    try:
+        return _query_in((await in_time(calls, lambda: llm.ask(calls, prompt))).text)
+    except (LLMError, DeadlineError) as error:
+        logger.warning("The LLM could not rewrite the question, so the rule did: %s", error)
+        return ""
 
 
 def rewrite_by_rule(question: str) -> str:
