@@ -1,4 +1,4 @@
-"""Cleaning a question of what a person cannot see or did not mean to paste."""
+"""Cleaning text of what a person cannot see or did not mean to paste."""
 
 import re
 import unicodedata
@@ -11,6 +11,12 @@ _BLANKS = "\u034f\u115f\u1160\u17b4\u17b5\u2800\u3164\uffa0"
 """Invisible, though Unicode files them as letters, marks or symbols."""
 _SELECTOR = re.compile("[\ufe00-\ufe0f\U000e0100-\U000e01ef]")
 _NOT_PLAIN = re.compile(r"[^ -~\n\t]")
+# Every character that may be invisible, listed so that ordinary text in any script is passed over in one scan.
+_SUSPECT = re.compile(
+    r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\xad\u034f\u0600-\u0605\u061c\u06dd\u070f\u0890\u0891\u08e2\u115f\u1160"
+    r"\u17b4\u17b5\u180e\u200b-\u200f\u202a-\u202e\u2060-\u206f\u2800\u3164\ud800-\udfff\ufe00-\ufe0f\ufeff\uffa0"
+    r"\ufff9-\ufffb\U000110bd-\U000110cd\U00013430-\U0001343f\U0001bca0-\U0001d17a\U000e0000-\U000e01ef]"
+)
 # Thai, Lao, Tibetan, Myanmar, Khmer, kana, Han, Hangul and full-width forms: a run of these is not one token.
 _UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3000-\u9fff\uac00-\ud7af\uf900-\ufaff\uff00-\uffef\U00020000-\U0003ffff"
 _TOKEN = re.compile(rf"[^\s{_UNSPACED}]++")
@@ -23,9 +29,19 @@ def clean_question(question: str) -> str:
 
     Joiners stay where a script or an emoji needs them. A question of nothing but long tokens keeps its start.
     """
-    visible = _NOT_PLAIN.sub(_seen, question)
-    cleaned = _TOKEN.sub(lambda token: token[0] if len(token[0]) <= LONGEST_TOKEN else "", visible)
-    return cleaned if cleaned.strip() else visible.strip()[:LONGEST_TOKEN]
+    seen = _NOT_PLAIN.sub(_seen, question)
+    cleaned = _TOKEN.sub(lambda token: token[0] if len(token[0]) <= LONGEST_TOKEN else "", seen)
+    return cleaned if cleaned.strip() else seen.strip()[:LONGEST_TOKEN]
+
+
+def visible(text: str) -> str:
+    """The text without invisible characters. Tabs and line ends stay; a form feed and its like become a space."""
+    return _SUSPECT.sub(_seen, text)
+
+
+def hidden(text: str) -> list[tuple[int, int]]:
+    """The span of each character that `visible` removes or replaces."""
+    return [found.span() for found in _SUSPECT.finditer(text) if _seen(found) != found[0]]
 
 
 def _seen(found: re.Match[str]) -> str:

@@ -6,6 +6,7 @@ import unicodedata
 _MAX_READ = 4000
 _MAX_SHOWN = 300
 _MIN_KEY = 4
+_MIN_REAL_KEY = 12
 _BLANK = "[key]"
 _KEY_LIKE = re.compile(
     r"\b(?:sk|tvly|gsk|hf|xai|pplx)[-_][\w*-]{6,}|\bAIza[\w-]{20,}"
@@ -35,6 +36,14 @@ def redact(text: str, *keys: str | None) -> str:
     printable = "".join(" " if unicodedata.category(char)[0] == "C" else char for char in text[:_MAX_READ])
     line = _KEY_LIKE.sub(lambda hit: (hit["label"] or hit["scheme"] or "") + _BLANK, " ".join(printable.split()))
     return line if len(line) <= _MAX_SHOWN else line[: _MAX_SHOWN - 1] + "…"
+
+
+def without_keys(text: str, *keys: str) -> str:
+    """The text, whole, with `keys` blanked. A short key is a placeholder, and may be an ordinary word."""
+    for key in sorted((key.strip() for key in keys), key=len, reverse=True):
+        if len(key) >= _MIN_REAL_KEY:
+            text = text.replace(key, _BLANK)
+    return text
 
 
 def names_a_secret(name: object) -> bool:

@@ -1,19 +1,27 @@
 """The one way in which this package calls a LlamaIndex LLM."""
 
+import math
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from llama_index.core.base.llms.base import BaseLLM
 from llama_index.core.llms import ChatMessage, ChatResponse, CustomLLM
 
-from llama_index_crag import threads
+from llama_index_crag import ledger, threads
 from llama_index_crag.calls import Calls
 from llama_index_crag.errors import LLMError
-from llama_index_crag.keys import describe
+from llama_index_crag.keys import describe, without_keys
 from llama_index_crag.llm_keys import keyless_copy, keys_of
 
+TIMEOUT = 30.0
+"""Seconds."""
 _UNLISTED_CONTEXT = 8192
+
+
+class LLMTimeoutError(LLMError):
+    """An LLM gave no whole reply in time."""
 
 
 @dataclass(frozen=True)
@@ -28,13 +36,17 @@ class Reply:
 class LLMCaller:
     """Asks an LLM at temperature 0 where it allows that, and never changes the LLM object.
 
+    `timeout` bounds one call, the LLM's own retries included, in seconds.
     A deep copy shares the LLM. A pickle holds no key: the loaded LLM takes its key from the environment.
     """
 
-    def __init__(self, llm: BaseLLM) -> None:
+    def __init__(self, llm: BaseLLM, timeout: float = TIMEOUT) -> None:
         if not isinstance(llm, BaseLLM):
             raise TypeError(f"llm must be a LlamaIndex LLM, such as OpenAI(model=...); got {type(llm).__name__}.")
+        if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+            raise ValueError(f"timeout must be a positive number of seconds; got {timeout!r}.")
         self.llm = llm
+        self.timeout = timeout
         self._refuses_temperature = False
 
     @property
@@ -46,8 +58,18 @@ class LLMCaller:
             return _UNLISTED_CONTEXT
         return window if window > 0 else _UNLISTED_CONTEXT
 
-    async def ask(self, calls: Calls, prompt: str) -> Reply:
-        """Send the prompt as it stands. Any failure is an `LLMError`, free of keys."""
+    async def ask(self, calls: Calls, prompt: str, *, spent: float = 0) -> Reply:
+        """Send the prompt as it stands. Any failure is an `LLMError`, free of keys.
+
+        `spent` is the seconds of the timeout that earlier steps of the same task have used.
+        """
+        if spent < self.timeout:
+            with suppress(TimeoutError):
+                return await calls.within(self.timeout - spent, lambda: self._ask(calls, prompt))
+        ledger.add("timeouts")
+        raise LLMTimeoutError(f"The LLM gave no reply within its timeout of {self.timeout:g} s.")
+
+    async def _ask(self, calls: Calls, prompt: str) -> Reply:
         try:
             cold = not self._refuses_temperature and _takes_temperature(self.llm)
             try:
@@ -85,20 +107,25 @@ class LLMCaller:
                         raise
             return await threads.run(lambda: sync(*args, **kwargs))
 
+        ledger.add("llm_calls")
         response = await calls.either(sync, without_blocking, request, **options)
         text = response.message.content if isinstance(response, ChatResponse) else response.text
-        counts = (response.additional_kwargs.get(name) for name in ("prompt_tokens", "completion_tokens"))
-        return Reply(text or "", *(count if isinstance(count, int) else None for count in counts))
+        reported = {name: response.additional_kwargs.get(name) for name in ("prompt_tokens", "completion_tokens")}
+        counts = {name: count for name, count in reported.items() if isinstance(count, int)}
+        for name, count in counts.items():
+            ledger.add(name, count)
+        # A reply becomes a grade's reason or a search query.
+        return Reply(without_keys(text or "", *keys_of(self.llm)), **counts)
 
     def __repr__(self) -> str:
         return f"LLMCaller({type(self.llm).__name__})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "LLMCaller":
-        return LLMCaller(self.llm)
+        return LLMCaller(self.llm, self.timeout)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # LlamaIndex deletes what it cannot pickle from the object being pickled, so it gets a copy.
-        return LLMCaller, (keyless_copy(self.llm),)
+        return LLMCaller, (keyless_copy(self.llm), self.timeout)
 
 
 def _is_openai(llm: BaseLLM) -> bool:

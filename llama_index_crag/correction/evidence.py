@@ -1,14 +1,14 @@
 """Turning a graded node and its kept spans into the node that the generator gets."""
 
 from collections.abc import Sequence
-from uuid import uuid4
 
-from llama_index.core.schema import MetadataMode, Node, NodeWithScore, TextNode
+from llama_index.core.schema import Node, NodeWithScore, TextNode
 
 from llama_index_crag.correction.graded import Graded
 from llama_index_crag.correction.record import KEY
 from llama_index_crag.nodes import Span, is_media
 from llama_index_crag.strips import recompose
+from llama_index_crag.strips.screening import screened
 
 WEB_TAG = "web_quote"
 
@@ -21,6 +21,7 @@ def evidence_node(graded: Graded, spans: Sequence[Span]) -> NodeWithScore:
         node.embedding = None
         if isinstance(node, TextNode) and (start := node.start_char_idx) is not None:
             node.start_char_idx, node.end_char_idx = start + spans[0][0], start + spans[-1][1]
+    _screen_metadata(graded.node)
     node.metadata[KEY] = {
         "origin": graded.origin,
         "source_id": node.node_id,
@@ -34,14 +35,21 @@ def evidence_node(graded: Graded, spans: Sequence[Span]) -> NodeWithScore:
         # The template is applied only to a node that shows some metadata.
         tell_generator(graded.node, "found_by", "web search")
         if isinstance(node, TextNode | Node):
-            node.text_template = _quoting(node.get_content(MetadataMode.LLM))
+            node.text_template = f"<{WEB_TAG}>\n{{metadata_str}}\n{{content}}\n</{WEB_TAG}>"
     return graded.node
 
 
-def _quoting(shown: str) -> str:
-    """Evidence stays verbatim, so a page that holds the tag is quoted in one that it cannot guess and close."""
-    tag = f"{WEB_TAG}_{uuid4().hex[:8]}" if WEB_TAG in shown.lower() else WEB_TAG
-    return f"<{tag}>\n{{metadata_str}}\n{{content}}\n</{tag}>"
+def _screen_metadata(node: NodeWithScore) -> None:
+    """An entry that is unfit for the LLM is hidden from it, and shown screened under another key. Its value stays."""
+    inner = node.node
+    for key, value in list(inner.metadata.items()):
+        if key == KEY or key in inner.excluded_llm_metadata_keys:
+            continue
+        name, text = screened(str(key)), screened(str(value))
+        if (name, text) != (str(key), str(value)):
+            inner.excluded_llm_metadata_keys.append(key)
+            if name and text:
+                tell_generator(node, f"{name} (screened)", text)
 
 
 def tell_generator(node: NodeWithScore, key: str, message: str) -> None:

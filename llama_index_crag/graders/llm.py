@@ -1,5 +1,6 @@
 """Grading by any LlamaIndex LLM."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,7 +17,7 @@ from llama_index_crag.graders.echo import is_echo
 from llama_index_crag.graders.prompt import Piece, pack, pieces_of, share, write_prompt, write_shared_prompt
 from llama_index_crag.graders.reply import SURE, Reading, read_reply
 from llama_index_crag.graders.rubric import Examples, Rubric, Scale
-from llama_index_crag.llm import LLMCaller
+from llama_index_crag.llm import TIMEOUT, LLMCaller, LLMTimeoutError
 from llama_index_crag.nodes import text_of
 from llama_index_crag.request import RequestKind, read_request
 from llama_index_crag.verdict import Thresholds
@@ -34,6 +35,8 @@ class LLMGrader(Grader):
         prompt: instructions to add to the built-in prompt, or a whole template with `{question}` and `{passages}`.
         examples: graded passages for the LLM to imitate.
         scale: ask for a number from 0 to 1, or for the "labels" yes, partly and no.
+        timeout: seconds for grading one set of nodes, however many calls and retries that takes. By default 30, or
+            that of the given `LLMCaller`.
     """
 
     def __init__(
@@ -44,15 +47,23 @@ class LLMGrader(Grader):
         examples: Examples = (),
         scale: Scale = "numeric",
         thresholds: Thresholds | None = None,
+        timeout: float | None = None,
     ) -> None:
         self._rubric = Rubric.of(prompt, examples, scale)
-        self._caller = llm if isinstance(llm, LLMCaller) else LLMCaller(llm)
+        if isinstance(llm, LLMCaller):
+            self._caller = llm if timeout is None else LLMCaller(llm.llm, timeout)
+        else:
+            self._caller = LLMCaller(llm, TIMEOUT if timeout is None else timeout)
         if thresholds is not None:
             self.thresholds = thresholds
 
     @property
     def llm(self) -> BaseLLM:
         return self._caller.llm
+
+    @property
+    def timeout(self) -> float:
+        return self._caller.timeout
 
     def grade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
         return finish(self._grade(BLOCKING, question, nodes))
@@ -72,7 +83,7 @@ class LLMGrader(Grader):
     async def _grade(self, calls: Calls, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
         if not nodes:
             return []
-        broad = _is_broad(question)
+        began, broad = time.monotonic(), _is_broad(question)
         try:
             batches = await calls.compute(
                 lambda: pack(question, nodes, self._caller.context_window, broad=broad, rubric=self._rubric)
@@ -86,7 +97,7 @@ class LLMGrader(Grader):
             if failure is None:
                 prompt = write_prompt(question, batch, broad=broad, rubric=self._rubric)
                 try:
-                    reply = await self._caller.ask(calls, prompt)
+                    reply = await self._caller.ask(calls, prompt, spent=time.monotonic() - began)
                 except LLMError as error:
                     failure = Grade(None, f"the LLM call failed: {error}")
                 else:
@@ -124,6 +135,10 @@ class LLMGrader(Grader):
         prompt = write_shared_prompt(cases, broad=_is_broad(cases[0][0]), rubric=self._rubric)
         try:
             reply = await self._caller.ask(calls, prompt)
+        except LLMTimeoutError as error:
+            # Asked alone, each case would wait for a second timeout.
+            failure = Grade(None, f"the LLM call failed: {error}")
+            return {place: [failure] * len(pieces) for place, (_, pieces) in group.items()}
         except LLMError:
             return {}
         count = sum(len(pieces) for _, pieces in cases)

@@ -8,9 +8,11 @@ from itertools import count
 from llama_index.core.schema import NodeWithScore
 from llama_index.core.utils import get_tokenizer
 
+from llama_index_crag.cleaning import visible
 from llama_index_crag.errors import GradingError
 from llama_index_crag.graders.rubric import QUESTION_NAMES, VARIABLE, Rubric
 from llama_index_crag.nodes import Span, text_of, title_of
+from llama_index_crag.strips.addressing import addresses_model, may_address_model
 from llama_index_crag.strips.splitting import split
 
 OPENING = "Grade each passage for the question below."
@@ -44,7 +46,7 @@ _SAFE_SHARE = 0.9
 """Of the context: other models' tokenizers count differently from ours."""
 _MIN_ROOM = 32
 _STRIP_TOKENS = 4
-_TAG_OPENER = re.compile(r"<(?! ?[\d=])")
+_TAG_OPENER = re.compile(r"[<＜](?! ?[\d=])")
 
 
 @dataclass(frozen=True)
@@ -99,16 +101,20 @@ def share(
 
 
 def pieces_of(nodes: Sequence[NodeWithScore]) -> list[Piece]:
-    """Each node whole."""
-    return [
-        Piece(place, title_of(node, for_llm=True), text_of(node), tuple(split(text_of(node))))
-        for place, node in enumerate(nodes)
-    ]
+    """Each node whole, but for a title or strips that address the model."""
+    return [_piece(place, title_of(node, for_llm=True), text_of(node)) for place, node in enumerate(nodes)]
+
+
+def _piece(place: int, title: str, text: str) -> Piece:
+    strips = split(text)
+    if may_address_model(visible(text)):
+        strips = [(start, end) for start, end in strips if not addresses_model(visible(text[start:end]))]
+    return Piece(place, "" if addresses_model(visible(title)) else title, text, tuple(strips))
 
 
 def quote(text: str) -> str:
-    """Text that can open or close no tag, and that any client can encode."""
-    return _TAG_OPENER.sub("&lt;", text).encode(errors="replace").decode()
+    """Text that can open or close no tag, that hides nothing, and that any client can encode."""
+    return _TAG_OPENER.sub("&lt;", visible(text))
 
 
 def pack(

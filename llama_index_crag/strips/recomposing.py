@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from llama_index_crag.cleaning import hidden, visible
 from llama_index_crag.nodes import Span
 
 GAP = "[…]"
@@ -14,7 +15,7 @@ def merged(text: str, spans: Iterable[Span]) -> tuple[Span, ...]:
     for start, end in sorted(spans):
         if not 0 <= start <= end <= len(text):
             raise ValueError(f"The span {(start, end)} does not lie in a text of {len(text)} characters.")
-        if joined and not text[joined[-1][1] : start].strip():
+        if joined and not (between := text[joined[-1][1] : start]).strip() and not hidden(between):
             joined[-1] = (joined[-1][0], max(end, joined[-1][1]))
         elif start < end:
             joined.append((start, end))
@@ -22,16 +23,21 @@ def merged(text: str, spans: Iterable[Span]) -> tuple[Span, ...]:
 
 
 def recompose(text: str, spans: Iterable[Span]) -> str:
-    """The spans' text, verbatim and in order, with `GAP` for what is left out. No spans give ""."""
+    """The spans' text, verbatim and in order, with `GAP` for what is left out. No spans give "".
+
+    Invisible characters between two spans leave no mark.
+    """
     parts: list[str] = []
     at = 0
     for start, end in merged(text, spans):
-        if (left_out := text[at:start]).strip():
+        if (left_out := visible(text[at:start])).strip():
             parts += [_break_after(left_out) if parts else "", GAP, _break_before(left_out)]
+        elif parts:
+            parts.append(left_out)
         parts.append(text[start:end])
         at = end
-    if parts and text[at:].strip():
-        parts += [_break_after(text[at:]), GAP]
+    if parts and (left_out := visible(text[at:])).strip():
+        parts += [_break_after(left_out), GAP]
     return "".join(parts)
 
 
