@@ -37,6 +37,16 @@ class Answer:
         return [] if self.correction.refused else [_source(node) for node in self.correction.nodes]
 
     @property
+    def web_notice(self) -> str:
+        """How far the answer rests on the web, or ""."""
+        web = [source["web"] for source in self.sources]
+        if not any(web):
+            return ""
+        return (
+            f"This answer rests {'on the web, not' if all(web) else 'partly on the web, not only'} on your documents."
+        )
+
+    @property
     def caveat(self) -> str:
         """Why the answer should not be taken as settled, or ""."""
         correction = self.correction
@@ -61,13 +71,14 @@ class Answer:
             "quoted": self.quoted,
             "model": self.model,
             "caveat": self.caveat,
+            "from_web": bool(self.web_notice),
             "sources": self.sources,
             "correction": correction.to_dict(),
         }
 
     def render(self) -> str:
         sources = list(enumerate(self.sources, 1))
-        blocks = [self.caveat]
+        blocks = [self.caveat, self.web_notice]
         if self.quoted:
             blocks.append("No LLM is in use, so the best strips are quoted. Set OPENAI_API_KEY for a written answer.")
             blocks += [indent(f"{source['text']} [{n}]", "> ", lambda _: True) for n, source in sources]
@@ -93,6 +104,7 @@ def _source(node: NodeWithScore) -> dict[str, Any]:
     metadata = node.node.metadata
     return {
         "origin": metadata["crag"]["origin"],
+        "web": metadata["crag"]["web"],
         "title": title_of(node),
         "file": metadata.get("file_name"),
         "page": metadata.get("page"),

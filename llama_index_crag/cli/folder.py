@@ -34,6 +34,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("retrieval")
     group.add_argument("--top-k", metavar="N", type=values.positive, default=5, help="chunks to retrieve (default: 5)")
     group.add_argument("--fallback", metavar="DIR", action="append", default=[], help="a folder to search next")
+    group.add_argument("--wikipedia", action="store_true", help="search Wikipedia after any folders; needs no key")
+    group.add_argument("--wikipedia-language", metavar="CODE", help="which Wikipedia, such as de (default: en)")
+    group.add_argument("--wikipedia-url", metavar="URL", type=values.url, help="the api.php of another MediaWiki")
     group.add_argument("--web", action="store_true", help="search Tavily last; needs TAVILY_API_KEY")
     group.add_argument("--tavily-url", metavar="URL", type=values.url, help="a proxy or test server for --web")
     group.add_argument("--qdrant-url", metavar="URL", type=values.url, help="keep the index on this Qdrant server")
@@ -49,6 +52,8 @@ def check(args: Namespace) -> None:
         raise CragError("--web needs a Tavily key. Set TAVILY_API_KEY, or fall back to a folder with --fallback DIR.")
     if args.tavily_url and not args.web:
         raise CragError("--tavily-url has no effect without --web.")
+    if (args.wikipedia_language or args.wikipedia_url) and not args.wikipedia:
+        raise CragError("--wikipedia-language and --wikipedia-url have no effect without --wikipedia.")
     for module in ("charset_normalizer", "pypdf", "llama_index.vector_stores.qdrant"):
         require(module, "cli")
 
@@ -58,9 +63,9 @@ def open_library(args: Namespace) -> Iterator[Library]:
     """Bring each folder's index up to date, say what that did, and hold the indexes. Call `check` first."""
     from llama_index_crag.corpus.index import open_folders
     from llama_index_crag.encoder.embedding import LocalEmbedding
-    from llama_index_crag.sources import RetrieverSource, TavilySource
+    from llama_index_crag.sources import RetrieverSource
 
-    web = [TavilySource(base_url=args.tavily_url)] if args.web else []
+    web = list(_web_sources(args))
     embedder = LocalEmbedding()
     embedder.warmup()
     names = [args.folder, *args.fallback]
@@ -81,6 +86,16 @@ def open_library(args: Namespace) -> Iterator[Library]:
             distinct[found.folder] = RetrieverSource(retriever, name=origin)
         main, *others = distinct.values()
         yield Library(opened[0], main.retriever, [*others, *web])
+
+
+def _web_sources(args: Namespace) -> "Iterator[Source]":
+    from llama_index_crag.sources import TavilySource, WikipediaSource
+
+    if args.wikipedia:
+        token = os.environ.get("CRAG_WIKI_TOKEN", "").strip() if args.wikipedia_url else ""
+        yield WikipediaSource(args.wikipedia_language or "en", args.wikipedia_url, token=token or None)
+    if args.web:
+        yield TavilySource(base_url=args.tavily_url)
 
 
 def _report(name: str, found: "FolderIndex") -> None:

@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 # Control characters, overrides of the writing direction, and halves of surrogate pairs.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_KEY_VARIABLES = ("OPENAI_API_KEY", "TAVILY_API_KEY", "QDRANT_API_KEY")
+_KEY_VARIABLES = ("OPENAI_API_KEY", "TAVILY_API_KEY", "QDRANT_API_KEY", "CRAG_WIKI_TOKEN")
 _SHORTEST_KEY = 8  # Local servers take placeholders such as "x", which are no secret and occur in ordinary words.
 
 

@@ -1,11 +1,14 @@
-"""Loopback stand-ins for OpenAI and Tavily, for their real clients to talk to."""
+"""Loopback stand-ins for OpenAI, Tavily and a failing wiki, for their real clients to talk to."""
 
 import json
 import re
+import socket
+import struct
 import threading
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, urlsplit
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,10 @@ class Request:
 
 @dataclass(frozen=True)
 class Raw:
-    """A reply as it goes on the wire. `delay` precedes it and `trickle` each byte, in seconds; `drop` hangs up."""
+    """A reply as it goes on the wire. `delay` precedes it and `trickle` each byte, in seconds; `drop` hangs up.
+
+    `reset` aborts the connection, so that the client gets a TCP reset.
+    """
 
     status: int = 200
     body: object = field(default_factory=dict)
@@ -31,6 +37,7 @@ class Raw:
     delay: float = 0
     trickle: float = 0
     drop: bool = False
+    reset: bool = False
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -43,13 +50,21 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
         self.server.fake.connections.discard(self)
 
+    def do_GET(self):
+        self._reply(dict(parse_qsl(urlsplit(self.path).query)))
+
     def do_POST(self):
+        self._reply(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+
+    def _reply(self, body):
         fake = self.server.fake
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         request = Request(self.path, {name.lower(): value for name, value in self.headers.items()}, body)
         fake.requests.append(request)
         raw = fake.respond(request)
-        if raw.drop or fake.closed.wait(raw.delay):
+        if raw.reset:
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.connection.close()
+        if raw.reset or raw.drop or fake.closed.wait(raw.delay):
             self.close_connection = True
             return
         data = raw.body if isinstance(raw.body, bytes) else json.dumps(raw.body).encode()
@@ -124,15 +139,15 @@ class FakeOpenAI(_Fake):
 class FakeTavily(_Fake):
     """Search. `results` is a list of `result`s or a `Raw`, or a function from the query to one.
 
-    Each `Raw` in `faults` answers one request first.
+    Each `Raw` in `faults` answers one request first. `pages` is what extract gives: Markdown by URL, or a `Raw`.
     """
 
-    def __init__(self, results=(), faults=()):
-        self.results, self.faults = results, list(faults)
+    def __init__(self, results=(), faults=(), pages=None):
+        self.results, self.faults, self.pages = results, list(faults), pages or {}
 
     @property
     def queries(self):
-        return [request.body["query"] for request in self.requests]
+        return [request.body["query"] for request in self.requests if request.path == "/search"]
 
     def source(self, api_key="tvly-test-key", **options):
         """A real source that searches this server."""
@@ -143,9 +158,39 @@ class FakeTavily(_Fake):
     def respond(self, request):
         if self.faults:
             return self.faults.pop(0)
+        if request.path == "/extract":
+            return self.pages if isinstance(self.pages, Raw) else self._extract(request.body["urls"])
         query = request.body["query"]
         results = self.results(query) if callable(self.results) else self.results
         return results if isinstance(results, Raw) else Raw(body={"query": query, "results": list(results)})
+
+    def _extract(self, urls):
+        found = [{"url": url, "raw_content": self.pages[url]} for url in urls if url in self.pages]
+        failed = [{"url": url, "error": "Failed to fetch url"} for url in urls if url not in self.pages]
+        return Raw(body={"results": found, "failed_results": failed})
+
+
+class FakeWiki(_Fake):
+    """For the faults that a real MediaWiki will not show on demand. Any search finds one page, which holds `text`.
+
+    Each `Raw` in `faults` answers one request first; None lets that request through.
+    """
+
+    suffix = "/api.php"
+
+    def __init__(self, text="", faults=()):
+        self.text, self.faults = text, list(faults)
+
+    def source(self, **options):
+        from llama_index_crag.sources import WikipediaSource
+
+        return WikipediaSource(api_url=self.url, **options)
+
+    def respond(self, request):
+        if self.faults and (fault := self.faults.pop(0)):
+            return fault
+        page = {"pageid": 1, "title": "A page", "fullurl": "https://example.org/wiki/A_page", "extract": self.text}
+        return Raw(body={"query": {"search" if "srsearch" in request.body else "pages": [page]}})
 
 
 def result(content, title="A page", url="https://example.org/page", score=0.8):

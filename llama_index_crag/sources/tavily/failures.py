@@ -1,16 +1,10 @@
 """Saying why a Tavily search failed."""
 
-import math
-import time
-from contextlib import suppress
-from email.utils import parsedate_to_datetime
-from typing import TYPE_CHECKING
+import httpx
 
 from llama_index_crag.errors import SearchError
 from llama_index_crag.keys import describe, redact
-
-if TYPE_CHECKING:
-    import httpx
+from llama_index_crag.sources.wire import retry_after
 
 _CAUSES = {
     400: "Tavily rejected the request",
@@ -23,15 +17,14 @@ _CAUSES = {
 }
 
 
-def failure_from(error: Exception, reply: "httpx.Response | None", key: str, timeout: float) -> SearchError:
+def failure_from(error: Exception, reply: httpx.Response | None, key: str) -> SearchError:
     """Name the cause and the remedy, without the key. `reply` is None if none came."""
-    import httpx
     from tavily import errors
 
-    if isinstance(error, TimeoutError | errors.TimeoutError):
-        return SearchError(f"The Tavily search timed out (timeout={timeout:g} seconds).", transient=True)
+    if isinstance(error, SearchError):
+        return error
     if reply is None or isinstance(error, httpx.TransportError):
-        transient = isinstance(error, httpx.TransportError)
+        transient = isinstance(error, httpx.TransportError | errors.TimeoutError)
         return SearchError(f"The connection to Tavily failed: {describe(error, key)}", transient=transient)
     status = reply.status_code
     if status == 200:
@@ -41,13 +34,5 @@ def failure_from(error: Exception, reply: "httpx.Response | None", key: str, tim
     return SearchError(
         f"{cause} (HTTP {status}{': ' + detail if detail else ''}).",
         transient=status in (408, 429) or status >= 500,
-        retry_after=_seconds(reply.headers.get("Retry-After", "")),
+        retry_after=retry_after(reply),
     )
-
-
-def _seconds(retry_after: str) -> float | None:
-    with suppress(ValueError):
-        return seconds if 0 <= (seconds := float(retry_after)) < math.inf else None
-    with suppress(ValueError, OverflowError):
-        return max(0.0, parsedate_to_datetime(retry_after).timestamp() - time.time())
-    return None

@@ -1,0 +1,5 @@
+"""Web search through Tavily."""
+
+from llama_index_crag.sources.tavily.source import TavilySource
+
+__all__ = ["TavilySource"]
