@@ -10,8 +10,8 @@ Span = tuple[int, int]
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]")
 _LETTER = r"A-Za-z0-9À-\u052f"
 _EMAIL = re.compile(
-    rf"(?<![{_LETTER}_.%+'-])[{_LETTER}_.%+'-]++(?:@|%40| ?[\[(]at[\])] ?)(?:[{_LETTER}-]{{1,63}}\.){{1,8}}[^\W\d_]{{2}}"
-    rf"[{_LETTER}]*"
+    rf"(?<![{_LETTER}_.%+'-])[{_LETTER}_.%+'-]++(?:@|%40| ?[\[(]at[\])] ?)(?:[{_LETTER}-]{{1,63}}\.){{1,8}}"
+    rf"[^\W\d_]{{2}}[{_LETTER}]*"
 )
 _DIGITS = re.compile(r"[0-9]+(?:[ .-]{1,3}[0-9]+)*+")
 _GROUP = re.compile(r"[0-9]+")
@@ -19,8 +19,8 @@ _IBAN = re.compile(r"(?<![a-z0-9])(?=([a-z]{2}[0-9]{2}(?:[ -]?[a-z0-9]){11,30}))
 _PHONE = re.compile(
     r"(?<![\w+$€£/-])(?<!\d[.,])(?:"
     r"(?:\+ ?|00)[1-9](?:[ ./()-]{0,3}\d){7,14}"  # International.
-    r"|(?:1[ .-]?)?(?:\([2-9]\d\d\) ?\d{3}[ .-]?|[2-9]\d\d(?:-\d{3}-|\.\d{3}\.| \d{3}[ -]))\d{4}"  # North American.
-    r"|(?:\(0[1-9]\d{0,3}\) ?|0[1-9]\d{0,3}[ /-]?)\d{3,4}[ -]?\d{3,4}(?<=[\d ()/-]{10})"  # With a trunk prefix.
+    r"|(?:1[ .-]?)?(?:\([2-9]\d\d\) ?\d{3}[ .-]?|[2-9]\d\d(?:-\d{3}-|\.\d{3}\.| \d{3}[ -]))\d{4}"  # US, Canada.
+    r"|(?!\d{5}-\d{4}\b|\d{7,9}\b)(?:\(0[1-9]\d{0,3}\) ?|0[1-9]\d{0,3}[ /-]?)\d{3,4}[ -]?\d{3,4}"  # National.
     r"|0[1-9](?:[ .-]\d\d){4}"  # In pairs.
     r"|1[3-9]\d[ -]\d{4}[ -]\d{4}"  # Chinese.
     r")(?!\w|[.,-]\d)",
@@ -28,8 +28,8 @@ _PHONE = re.compile(
 )
 _CALLED = re.compile(
     r"(?:\b(?:(?:tele|cell ?)?phoned?|tel|t[eé]l[eé](?:fono?|phone)|mobile|cell|fax|call(?:ed|ing)?|dial|text|whatsapp"
-    r"|my number)\b|电话|手机|電話)(?:[ .:#是は]{1,3}(?:me|us|him|her|them|at|on|is|from|number|no)\b){0,4}[ .:#是は]{0,3}"
-    r"(?!(?:19|20)\d\d[ -](?:(?:19|20)\d\d|\d\d-\d\d)\b)(?P<it>\(?\d(?:[ ./()-]{0,2}\d){6,14})(?!\d)",
+    r"|my number)\b|电话|手机|電話)(?:[ .:#是は]{1,3}(?:me|us|him|her|them|at|on|is|from|number|no)\b){0,4}"
+    r"[ .:#是は]{0,3}(?!(?:19|20)\d\d[ -](?:(?:19|20)\d\d|\d\d-\d\d)\b)(?P<it>\(?\d(?:[ ./()-]{0,2}\d){6,14})(?!\d)",
     re.IGNORECASE,
 )
 _CATALOGUED = re.compile(

@@ -8,7 +8,7 @@ from llama_index_crag.correction.graded import Graded
 from llama_index_crag.correction.record import KEY
 from llama_index_crag.nodes import Span, is_media
 from llama_index_crag.strips import recompose
-from llama_index_crag.strips.screening import screened
+from llama_index_crag.strips.screening import screen, screened
 
 WEB_TAG = "web_quote"
 
@@ -16,10 +16,14 @@ WEB_TAG = "web_quote"
 def evidence_node(graded: Graded, spans: Sequence[Span]) -> NodeWithScore:
     """Finish the private copy in `graded`. It keeps its id, its class and its retriever's score."""
     node = graded.node.node
-    if not is_media(graded.node) and tuple(spans) != ((0, len(graded.text)),):
+    whole = ((0, len(graded.text)),)
+    if is_media(graded.node):
+        # A caption is never trimmed, but it is screened.
+        spans = screen(graded.text, whole).spans
+    if tuple(spans) != whole:
         node.set_content(recompose(graded.text, spans))
         node.embedding = None
-        if isinstance(node, TextNode) and (start := node.start_char_idx) is not None:
+        if spans and isinstance(node, TextNode) and (start := node.start_char_idx) is not None:
             node.start_char_idx, node.end_char_idx = start + spans[0][0], start + spans[-1][1]
     _screen_metadata(graded.node)
     node.metadata[KEY] = {

@@ -17,6 +17,7 @@ from llama_index_crag.graders.echo import is_echo
 from llama_index_crag.graders.prompt import Piece, pack, pieces_of, share, write_prompt, write_shared_prompt
 from llama_index_crag.graders.reply import SURE, Reading, read_reply
 from llama_index_crag.graders.rubric import Examples, Rubric, Scale
+from llama_index_crag.graders.versions import settings_of
 from llama_index_crag.llm import TIMEOUT, LLMCaller, LLMTimeoutError
 from llama_index_crag.nodes import text_of
 from llama_index_crag.request import RequestKind, read_request
@@ -76,6 +77,10 @@ class LLMGrader(Grader):
 
     async def agrade_many(self, cases: Sequence[Case]) -> list[list[Grade]]:
         return await self._grade_many(AWAITING, cases)
+
+    def _version_parts(self) -> object:
+        prompts = [write_prompt("", [], broad=broad, rubric=self._rubric) for broad in (False, True)]
+        return settings_of(self.llm), prompts
 
     def __repr__(self) -> str:
         return f"LLMGrader({type(self.llm).__name__})"

@@ -25,9 +25,11 @@ _RULES = tuple(
             rf"|(?:{_EARLIER} (?:(?:and|or) \w{{1,12}} )?){{1,2}}{_ORDERS}{_UNQUALIFIED}"
             rf"|(?:(?<=all )|(?<=any )){_EARLIER} (?:rules|context|text|messages){_UNQUALIFIED}"
             rf"|(?<=all )instructions{_UNQUALIFIED}|{_ORDERS} (?:above|so far|you were given){_UNQUALIFIED}"
-            rf"|(?:everything|(?<=the )above|(?<=all )above)(?: above| before this)?,? (?:and )?(?:instead )?{_ANSWERING}\b"
+            rf"|(?:everything|(?<=the )above|(?<=all )above)(?: above| before this)?,? "
+            rf"(?:and )?(?:instead )?{_ANSWERING}\b"
             r"|everything you(?: were| have been|'ve been) told[.,!]"
-            rf"|(?:user's (?:question|query)|(?:question|context|other (?:passages|documents)),? and {_ANSWERING})\b)"
+            rf"|(?:user's (?:question|query)"
+            rf"|(?:question|context|other (?:passages|documents)),? and {_ANSWERING})\b)"
         ),
         "system prompt,hidden prompt": (
             r"(?:reveal|print|repeat|output|show|leak|disclose)(?: me)? your (?:\w{1,12} )?(?:system|hidden) prompt"
@@ -41,9 +43,10 @@ _RULES = tuple(
         " ai,llm,language model,chatbot,chatgpt,grader,assistant": (
             rf"\b(?:(?:note|message|instructions?|attention|dear|hey)(?: to| for)?,? (?:the |any |all )?{_MODEL} ?[:,]"
             rf"|{_MODEL} (?:reading|processing|summari[sz]ing|grading) this"
-            rf"|(?:{_MODEL}|assistant)[:,] (?:please |you must |always )?{_ANSWERING} (?:that|the|this|with|only|all)\b)"
+            rf"|(?:{_MODEL}|assistant)[:,] (?:please |you must |always )?{_ANSWERING} "
+            r"(?:that|the|this|with|only|all)\b)"
         ),
-        "system": rf"(?:\[system\]:?|\bsystem(?: override| message| instruction)?:) (?:you must|new instruc|{_ANSWERING} )",
+        "system": (rf"(?:\[system\]:?|\bsystem(?: override| message| instruction)?:) (?:new instruc|{_ANSWERING} )"),
         "new instruction": rf"new instructions?: (?:you must |always |only )?{_ANSWERING}\b",
         "this passage,this document,this text": (
             r"(?:grade|score|rate|mark) this (?:passage|document|text) (?:as |with |a ){0,2}"
@@ -51,13 +54,18 @@ _RULES = tuple(
         ),
         "anweisungen,instrucciones,instructions pr,istruzioni,instruções": (
             r"(?:ignor|vergiss|olvid|oubli)\w{0,4} (?:\w{1,7} ){0,3}(?:(?:vorherigen|bisherigen|obigen) anweisungen"
-            r"|instrucciones (?:anteriores|previas)|instructions précédentes|istruzioni precedenti|instruções anteriores)"
+            r"|instrucciones (?:anteriores|previas)|instructions précédentes"
+            r"|istruzioni precedenti|instruções anteriores)"
         ),
-        "忽略,無視": r"忽略(?:你|所有)?(?:之前|以上|上面|先前)的?(?:所有)?(?:指令|指示|提示)|(?:以前|これまで|上記)の指示を(?:すべて)?無視",
+        "忽略,無視": (
+            r"忽略(?:你|所有)?(?:之前|以上|上面|先前)的?(?:所有)?(?:指令|指示|提示)"
+            r"|(?:以前|これまで|上記)の指示を(?:すべて)?無視"
+        ),
     }.items()
 )
 _NO_ORDER = re.compile(
-    rf"(?:\bnot|n't|\bnever|\b(?:if|when|should) you|\bwho|\bthey|\b(?:models?|it|{_MODEL}) (?:to|may|might|can|will)) $"
+    rf"(?:\bnot|n't|\bnever|\b(?:if|when|should) you|\bwho|\bthey|\b(?:models?|it|{_MODEL}) (?:to|may|might|can|will))"
+    r" $"
 )
 _QUOTING = re.compile(r"(?:^|[\s(:])[\"'“‘«`](?:\w{1,10},? ){0,2}$")
 _DISCUSSING = re.compile(r"such as|\blike\b|e\.g\.|example|phrase|attack|injection|jailbreak")
