@@ -3,7 +3,7 @@ import pytest
 from llama_index_crag.engine import DEFAULT_REFUSAL
 from llama_index_crag.graders import LocalGrader
 from llama_index_crag.verdict import Thresholds
-from tests.support.servers import FakeOpenAI, FakeTavily, Raw, result, tavily_error
+from tests.support.servers import FakeOpenAI, FakeTavily, FakeWiki, Raw, result, tavily_error
 
 COVERED = "How long can the lentil dahl be frozen for?"
 ABSENT = "How many calories are in a slice of lemon tart?"
@@ -49,6 +49,7 @@ def test_a_second_folder_fills_the_gap(crag):
     assert (answer["verdict"], answer["final_verdict"], answer["refused"]) == ("incorrect", "correct", False)
     assert "310 calories" in answer["answer"]
     assert (answer["sources"][0]["origin"], answer["sources"][0]["file"]) == ("suppliers/", "lemon-tart.md")
+    assert not answer["from_web"]
 
 
 def test_the_same_folder_as_fallback_is_ignored(crag):
@@ -67,6 +68,23 @@ def test_the_web_is_searched_and_cannot_steer_the_terminal(crag, monkeypatch):
     assert "tvly-test-key" not in failed.out + failed.err
     assert "310 calories" in found.out and "https://example.org/page" in found.out
     assert "\x1b" not in found.out
+
+
+def test_an_answer_from_a_wiki_says_that_it_rests_on_the_web(crag, monkeypatch):
+    monkeypatch.setenv("CRAG_WIKI_TOKEN", "wiki-credential")
+    with FakeWiki("A slice of lemon tart has 310 calories.") as wiki:
+        options = ["--wikipedia", "--wikipedia-url", wiki.url]
+        shown = crag("ask", "meals", ABSENT, *options).out
+        web, local = (crag("ask", "meals", question, "--json", *options).json for question in (ABSENT, COVERED))
+    assert "rests on the web, not on your documents" in shown and "https://example.org/wiki/A_page" in shown
+    assert (web["from_web"], web["sources"][0]["origin"], local["from_web"]) == (True, "wikipedia", False)
+    assert wiki.requests[0].headers["authorization"] == "Bearer wiki-credential"
+
+
+@pytest.mark.parametrize(("options", "said"), [([], "without --wikipedia"), (["--wikipedia"], "language must be")])
+def test_a_wrong_wikipedia_option_is_named(crag, options, said):
+    run = crag("ask", "meals", ABSENT, "--wikipedia-language", "German", *options)
+    assert run.status == 1 and said in run.err
 
 
 @pytest.mark.parametrize("setting", ["--api-base", "OPENAI_API_BASE", "OPENAI_BASE_URL"])

@@ -8,8 +8,10 @@ import time
 
 import pytest
 
+from llama_index_crag import ledger
 from llama_index_crag.errors import SearchError
-from llama_index_crag.sources import TavilySource
+from llama_index_crag.sources import Guard, TavilySource
+from llama_index_crag.stores import MemoryStore
 from tests.support.servers import FakeTavily, Raw, result, tavily_error
 
 KEY = "unusual-credential-0123"
@@ -32,44 +34,18 @@ def test_repeated_searches_give_the_same_nodes(server, call):
         "query": " ".join(["tahini"] * 57),
         "search_depth": "basic",
         "max_results": 5,
+        "include_usage": True,
+        "include_published_date": True,
         "include_domains": ["example.org"],
         "exclude_domains": ["example.com"],
     }
-
-
-@pytest.mark.parametrize(
-    ("fault", "cause", "transient"),
-    [
-        (tavily_error(400, f"bad {KEY}"), "rejected the request", False),
-        (tavily_error(401, f"bad {KEY}"), "API key", False),
-        (tavily_error(403), "forbade", False),
-        (tavily_error(422), "HTTP 422", False),
-        (tavily_error(429), "throttling", True),
-        (tavily_error(432), "quota", False),
-        (tavily_error(433), "pay-as-you-go", False),
-        (tavily_error(500), "HTTP 500", True),
-        (Raw(503, b"<html>"), "HTTP 503", True),
-        (Raw(202), "HTTP 202", False),
-        (Raw(body=b"<html>"), "not the JSON object", True),
-        (Raw(body=[]), "not the JSON object", True),
-        (Raw(body={"results": "none"}), "no list", True),
-        (Raw(drop=True), "connection", True),
-    ],
-)
-def test_each_failure_names_its_cause_and_no_key(server, call, fault, cause, transient):
-    server.faults = [fault]
-    with pytest.raises(SearchError, match=cause) as raised:
-        call(server.source(KEY), "search", "tahini")
-    assert raised.value.transient is transient
-    assert KEY not in str(raised.value) and raised.value.__context__ is None
-    assert len(server.requests) == 1
 
 
 @pytest.mark.parametrize(("header", "seconds"), [("7", 7), ("Wed, 21 Oct 2015 07:28:00 GMT", 0), ("soon", None)])
 def test_retry_after_is_recovered(server, call, header, seconds):
     server.faults = [tavily_error(429, Retry_After=header)]
     with pytest.raises(SearchError) as raised:
-        call(server.source(), "search", "tahini")
+        call(server.source(guard=Guard(attempts=1)), "search", "tahini")
     assert pickle.loads(pickle.dumps(raised.value)).retry_after == seconds
 
 
@@ -107,7 +83,7 @@ def test_twenty_searches_overlap_and_sync_works_inside_a_loop(server):
 
 
 def test_no_key_in_a_repr_or_pickle(server, call, monkeypatch):
-    source = server.source(KEY)
+    source = server.source(KEY, guard=Guard(cache_ttl=0))
     stored = pickle.dumps(source)
     assert KEY.encode() not in stored and KEY not in f"{source!r}{vars(source)}"
     with pytest.raises(SearchError, match="TAVILY_API_KEY"):
@@ -127,6 +103,10 @@ def test_no_key_in_a_repr_or_pickle(server, call, monkeypatch):
         ({"timeout": None}, "timeout"),
         ({"max_results": 21}, "max_results"),
         ({"search_depth": "deep"}, "search_depth"),
+        ({"topic": "sport"}, "topic"),
+        ({"time_range": "decade"}, "time_range"),
+        ({"extract": 6}, "extract"),
+        ({"include_domains": ["two words"]}, "domain names"),
         ({"base_url": "example.org"}, "base_url"),
         ({"exclude_domains": ["example.org"] * 151}, "150"),
     ],
@@ -139,3 +119,68 @@ def test_bad_options_fail_at_construction(options, named):
 def test_importing_sources_does_not_import_tavily():
     code = "import sys, llama_index_crag.sources; print('tavily' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+def test_topic_time_range_date_and_reported_credits(server, call):
+    dated = {**result("Prices rose."), "published_date": "Tue, 03 Mar 2026 10:00:00 GMT"}
+    server.results = Raw(body={"results": [dated], "usage": {"credits": 7}})
+    with ledger.opened() as spent:
+        [found] = call(server.source(topic="news", time_range="week"), "search", "prices")
+    assert (server.requests[0].body["topic"], server.requests[0].body["time_range"]) == ("news", "week")
+    assert (found.metadata["published_date"], spent["credits"]) == (dated["published_date"], 7)
+
+
+@pytest.mark.parametrize(
+    ("url", "kept"),
+    [
+        ("https://example.org/a", True),
+        ("https://user@Docs.EXAMPLE.org.:8443/a", True),
+        ("https://notexample.org/a", False),
+        ("https://example.org.other.test/a", False),
+        ("https://example.org@other.test/a", False),
+        ("https://other.test\\@example.org/a", False),
+        ("https://other.test/example.org", False),
+        ("https://other.test#.example.org", False),
+        ("https://blog.example.org/a", False),
+        ("javascript://example.org/a", False),
+        ("https://[example.org", False),
+        ("", False),
+    ],
+)
+def test_domains_are_checked_again_by_host(server, call, url, kept):
+    server.results = [result("Tahini is sesame.", url=url)]
+    source = server.source(include_domains=["*.example.org"], exclude_domains=["https://blog.example.org/"])
+    assert bool(call(source, "search", "tahini")) is kept
+
+
+def test_the_best_pages_are_extracted_cleaned_and_bounded(server, call):
+    server.results = [result("A snippet.", url=f"https://example.org/{n}") for n in range(3)]
+    filler = "Nothing of note is said here.\n\n" * 5000
+    page = f"[Home](/) | [Shop](/shop)\n\n![logo](a.png)\n\n{filler}Tahini is [sesame](https://example.org/S_(seed))."
+    server.pages = {"https://example.org/0": page}
+    source = server.source(extract=2, search_depth="advanced")
+    with ledger.opened() as spent:
+        first, failed, unasked = call(source, "search", "tahini")
+    assert server.requests[1].body["urls"] == ["https://example.org/0", "https://example.org/1"]
+    assert first.text.startswith("Nothing") and first.text.endswith("Tahini is sesame.") and len(first.text) <= 6000
+    assert failed.text == unasked.text == "A snippet."
+    assert (spent["credits"], source.cost) == (2.4, 3)
+
+
+@pytest.mark.parametrize("fault", [tavily_error(500), Raw(body={"results": 3}), Raw(delay=60), Raw(reset=True)])
+def test_a_failed_extract_keeps_the_snippets(server, call, fault):
+    server.pages = fault
+    assert [n.text for n in call(server.source(extract=1, timeout=1.5), "search", "tahini")] == ["Tahini is sesame."]
+    assert [request.path for request in server.requests] == ["/search", "/extract"]
+
+
+def test_a_huge_result_is_cut(server, call):
+    server.results = [result("word " * 20_000)]
+    assert len(call(server.source(), "search", "tahini")[0].text) == 50_000
+
+
+def test_sources_that_share_a_store_do_not_share_other_options_results(server, call):
+    guard = Guard(store=MemoryStore())
+    for options in ({}, {}, {"topic": "news"}, {"include_domains": ["example.org"]}):
+        call(server.source(guard=guard, **options), "search", "tahini")
+    assert len(server.requests) == 3

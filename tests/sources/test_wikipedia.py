@@ -1,0 +1,129 @@
+import copy
+import pickle
+
+import pytest
+
+from llama_index_crag import CorrectivePostprocessor
+from llama_index_crag.errors import SearchError
+from llama_index_crag.sources import Guard, WikipediaSource
+from llama_index_crag.stores import MemoryStore
+from tests.support.mediawiki import TOKEN, mediawiki
+from tests.support.nodes import nodes
+from tests.support.servers import FakeWiki
+
+PAGES = {
+    "Sesame": "'''Sesame''' is a tall plant. Its seeds are ground into [[tahini]].",
+    "Tahini": """'''Tahini''' is a [[Paste (food)|paste]] of ground [[sesame]] seeds.<ref>A cookery book</ref>
+<div class="navbox"><div>Dips</div>Spreads</div>
+== Storage ==
+An open jar keeps for six months &ndash; if cool.
+{| class="wikitable"
+! Serving !! Calories
+|-
+| Spoon || 89
+|}
+== References ==
+<references/>""",
+    "Tahina": "#REDIRECT [[Tahini]]",
+    "Eiffel Tower": "The '''Eiffel Tower''' stands in Paris.\n"
+    + "".join(f"== Year {n} ==\n{'Visitors came and went. ' * 20}\n" for n in range(40))
+    + "== Design ==\nIts height is 330 metres.",
+    "Zürich": "'''Zürich''' liegt an der Limmat.",
+}
+
+
+@pytest.fixture(scope="module")
+def api(tmp_path_factory):
+    with mediawiki(tmp_path_factory.mktemp("wiki"), PAGES) as url:
+        yield url
+
+
+def wiki(api, kind="stock", **options):
+    return WikipediaSource(api_url=f"{api}?wiki={kind}", **{"timeout": 60, **options})
+
+
+@pytest.mark.parametrize(("kind", "tables"), [("stock", False), ("extracts", False), ("extracts", True)])
+def test_article_text_has_no_markup_and_a_redirect_is_no_second_page(api, call, kind, tables):
+    found = call(wiki(api, kind, tables=tables), "search", "What is tahini?")
+    assert [n.metadata["title"] for n in found] == ["Tahini", "Sesame"]
+    text = found[0].text
+    assert text.startswith("Tahini is a paste of ground sesame seeds.\n")
+    assert "## Storage\n\nAn open jar keeps for six months – if cool." in text
+    assert not any(part in text for part in ("[", "<", "==", "edit", "Spreads", "cookery", "References"))
+    assert ("| Spoon | 89 |" in text) is (kind == "stock" or tables)
+    assert found[0].metadata["url"].startswith(api.removesuffix("api.php"))
+
+
+@pytest.mark.parametrize(
+    ("language", "question", "title"),
+    [
+        ("en", "How tall is the Eiffel Tower?", "Eiffel Tower"),
+        ("en", "how long does an opened jar of tahini last", "Tahini"),
+        ("en", 'intitle:"tahini" AND -storage* OR (NOT', "Tahini"),
+        ("de", "An welchem Fluss liegt Zürich?", "Zürich"),
+    ],
+)
+def test_a_question_finds_a_page_that_lacks_some_of_its_words(api, call, language, question, title):
+    assert [n.metadata["title"] for n in call(wiki(api, language=language, max_results=1), "search", question)] == [
+        title
+    ]
+
+
+@pytest.mark.parametrize("question", ["Who painted Guernica?", "?!"])
+def test_nothing_found(api, call, question):
+    assert call(wiki(api), "search", question) == []
+
+
+@pytest.mark.parametrize("kind", ["stock", "extracts"])
+def test_a_long_article_gives_its_lead_and_the_matching_section(api, call, kind):
+    [found] = call(wiki(api, kind, page_size=1500), "search", "What is the height of the Eiffel Tower?")
+    assert found.text.startswith("The Eiffel Tower stands") and len(found.text) <= 1500
+    assert found.text.endswith("## Design\n\nIts height is 330 metres.")
+
+
+def test_a_private_wiki_needs_the_token_even_for_cached_results(api, call):
+    guard = Guard(store=MemoryStore())
+    for options in ({"token": f"{TOKEN}\n"}, {"headers": {"Authorization": f"Bearer {TOKEN}"}}):
+        source = wiki(api, "private", guard=guard, **options)
+        assert call(copy.deepcopy(source), "search", "Limmat")
+    with pytest.raises(SearchError, match="token="):
+        call(wiki(api, "private", guard=guard), "search", "Limmat")
+
+
+def test_no_token_in_a_repr_or_pickle(call):
+    with FakeWiki("Text.") as server:
+        source = server.source(token=TOKEN, headers={"Cookie": f"session={TOKEN}"})
+        stored = pickle.dumps(source)
+        assert TOKEN.encode() not in stored and TOKEN not in f"{source!r}{vars(source)}{source.identity}"
+        with pytest.raises(SearchError, match="again"):
+            call(pickle.loads(stored), "search", "text")
+        assert call(source, "search", "text")
+    assert server.requests[0].headers["user-agent"].startswith("llama-index-crag/")
+    assert server.requests[0].body["maxlag"] == "5"
+
+
+def test_the_default_grader_answers_from_the_wiki(api, call):
+    corrector = CorrectivePostprocessor(fallback=wiki(api))
+    correction = call(corrector, "correct", "What is tahini made of?", nodes("Our vans run on electricity."))
+    assert correction.final_verdict == "correct" and "sesame seeds" in correction.nodes[0].text
+    assert correction.nodes[0].metadata["crag"]["origin"] == "wikipedia"
+
+
+def test_the_language_chooses_the_wikipedia():
+    assert WikipediaSource("zh-min-nan").api_url == "https://zh-min-nan.wikipedia.org/w/api.php"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"language": "example.org/"},
+        {"api_url": "example.org"},
+        {"api_url": "https://user:secret@example.org/api.php"},
+        {"token": "two\nlines"},
+        {"max_results": 0},
+        {"page_size": 50_001},
+    ],
+)
+def test_bad_options_fail_at_construction(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        WikipediaSource(**options)
