@@ -1,6 +1,7 @@
 """Graders judge whether nodes answer a question."""
 
 from llama_index_crag.graders.base import Grade, Grader
+from llama_index_crag.graders.cached import CachedGrader
 from llama_index_crag.graders.cascade import CascadeGrader
 from llama_index_crag.graders.ensemble import EnsembleGrader
 from llama_index_crag.graders.lexical import LexicalGrader
@@ -11,6 +12,7 @@ from llama_index_crag.graders.rubric import Example
 from llama_index_crag.verdict import Thresholds
 
 __all__ = [
+    "CachedGrader",
     "CascadeGrader",
     "EnsembleGrader",
     "Example",

@@ -9,7 +9,9 @@ from llama_index.core.schema import NodeWithScore
 
 from llama_index_crag import threads
 from llama_index_crag.calls import AWAITING, BLOCKING, finish
+from llama_index_crag.graders.versions import release
 from llama_index_crag.nodes import Span
+from llama_index_crag.stores.base import digest
 from llama_index_crag.strips import Passage, score_by_overlap
 from llama_index_crag.verdict import Thresholds
 
@@ -51,6 +53,24 @@ class Grader(ABC):
     thresholds: Thresholds = Thresholds(correct=0.7, incorrect=0.3)
     unsure: tuple[float, float] | None = None
     """Best scores in `[low, high)` on which a cascade asks its second grader. None means the Ambiguous band."""
+
+    @property
+    def version(self) -> str:
+        """Keys cached grades: it changes when grades may, and is the same on every machine. It may load models.
+
+        For a grader of your own it covers the class and the thresholds. Set it if other settings change the grades.
+        """
+        if "version" in vars(self):
+            return str(vars(self)["version"])
+        kind = type(self)
+        return f"{kind.__name__}-{digest(kind.__module__, release(), self.thresholds, self._version_parts())}"
+
+    @version.setter
+    def version(self, version: str) -> None:
+        vars(self)["version"] = version
+
+    def _version_parts(self) -> object:
+        return None
 
     @abstractmethod
     def grade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:

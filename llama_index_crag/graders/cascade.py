@@ -8,6 +8,7 @@ from llama_index.core.schema import NodeWithScore
 from llama_index_crag.calls import AWAITING, BLOCKING, Calls, finish
 from llama_index_crag.graders.asking import ask_grader, ask_many
 from llama_index_crag.graders.base import ABSTAINED, Case, Grade, Grader
+from llama_index_crag.graders.cached import uncached
 from llama_index_crag.graders.doubting import doubt
 from llama_index_crag.graders.lexical import LexicalGrader
 from llama_index_crag.graders.llm import LLMGrader
@@ -61,6 +62,9 @@ class CascadeGrader(Grader):
         self.first.warmup()
         self.second.warmup()
 
+    def _version_parts(self) -> object:
+        return self.first.version, self.second.version, self.unsure, self.first.unsure
+
     def __repr__(self) -> str:
         return f"CascadeGrader({self.first!r}, {self.second!r}, unsure={self.unsure})"
 
@@ -85,7 +89,7 @@ class CascadeGrader(Grader):
         self, question: str, nodes: Sequence[NodeWithScore], firsts: list[Grade], seconds: list[Grade]
     ) -> list[Grade]:
         # A lexical grader rejects every paraphrase, so it is no second witness against one.
-        if isinstance(self.second, LLMGrader) and not isinstance(self.first, LexicalGrader):
+        if isinstance(uncached(self.second), LLMGrader) and not isinstance(uncached(self.first), LexicalGrader):
             rejected = [g.score is not None and g.score < (g.thresholds or self.thresholds).incorrect for g in firsts]
             seconds = doubt(question, nodes, seconds, rejected, self.second.thresholds)
         return [self._settle(first, second) for first, second in zip(firsts, seconds, strict=True)]

@@ -53,6 +53,9 @@ class EnsembleGrader(Grader):
         for grader in self.graders:
             grader.warmup()
 
+    def _version_parts(self) -> object:
+        return [grader.version for grader in self.graders], self.quorum
+
     def __repr__(self) -> str:
         return f"EnsembleGrader({list(self.graders)!r}, quorum={self.quorum})"
 

@@ -13,6 +13,7 @@ from llama_index_crag.errors import GradingError
 from llama_index_crag.graders.base import Grade, Grader
 from llama_index_crag.graders.echo import is_echo, without_echo
 from llama_index_crag.graders.reranker_keys import keys_in, picklable_copy
+from llama_index_crag.graders.versions import settings_of
 from llama_index_crag.keys import describe
 from llama_index_crag.nodes import copy_of, text_of
 from llama_index_crag.verdict import Thresholds
@@ -49,6 +50,9 @@ class RerankerGrader(Grader):
 
     async def agrade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
         return await self._grade(AWAITING, question, nodes)
+
+    def _version_parts(self) -> object:
+        return settings_of(self.reranker), self.scale
 
     def __repr__(self) -> str:
         return f"RerankerGrader({type(self.reranker).__name__}, scale={self.scale!r})"

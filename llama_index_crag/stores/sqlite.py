@@ -136,7 +136,6 @@ class SQLiteStore(Store):
         return (row[0].decode(errors="surrogatepass"), row[1]) if row else None
 
     def _put(self, db: sqlite3.Connection, key: str, value: str, expires: float, turn: int | None = None) -> None:
+        data = value.encode(errors="surrogatepass")
         db.execute("DELETE FROM crag_v1 WHERE expires <= ?", (self._clock(),))
-        db.execute(
-            "REPLACE INTO crag_v1 VALUES (?, ?, ?, ?)", (key, expires, turn, value.encode(errors="surrogatepass"))
-        )
+        db.execute("REPLACE INTO crag_v1 VALUES (?, ?, ?, ?)", (key, expires, turn, data))

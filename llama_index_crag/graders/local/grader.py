@@ -69,6 +69,9 @@ class LocalGrader(Grader):
         """A multilingual cross-encoder alone."""
         return cls(MULTILINGUAL_CROSS_ENCODER, reader=None, **options)
 
+    def _version_parts(self) -> object:
+        return [model and model.fingerprint for model in self._load()], dict(self.weights.values)
+
     def __repr__(self) -> str:
         return f"LocalGrader({self.cross_encoder.source!r}, reader={self.reader and self.reader.source!r})"
 

@@ -24,7 +24,7 @@ class Flights:
         with self._lock:
             flight = self._flying.get((os.getpid(), key))
             if flight is None:
-                self._flying[os.getpid(), key] = new = Future()
+                self._flying[os.getpid(), key] = new = Future[Outcome]()
                 new.set_running_or_notify_cancel()  # Now a cancelled waiter cannot cancel it for the rest.
             return flight
 

@@ -1,0 +1,134 @@
+"""Remembering grades."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+
+from llama_index.core.schema import NodeWithScore
+
+from llama_index_crag import deadline, ledger
+from llama_index_crag.calls import AWAITING, BLOCKING, Calls, finish
+from llama_index_crag.codec import from_plain, to_plain
+from llama_index_crag.graders.asking import ask_many
+from llama_index_crag.graders.base import Case, Grade, Grader
+from llama_index_crag.nodes import text_of, title_of
+from llama_index_crag.stores import MemoryStore, Store, StoreError
+from llama_index_crag.stores.base import digest, use
+from llama_index_crag.stores.settings import check_seconds
+from llama_index_crag.strips import Passage
+from llama_index_crag.tenancy import current_tenant
+from llama_index_crag.verdict import Thresholds
+
+_VERSION = 1
+
+
+class CachedGrader(Grader):
+    """Keeps a set's grades for `ttl` seconds, by tenant, question, texts, metadata and `grader.version`.
+
+    A set with a warning or a "could not grade" is not kept. A store that is down is bypassed.
+    """
+
+    def __init__(self, grader: Grader, store: Store | None = None, ttl: float = 86_400.0) -> None:
+        if not isinstance(grader, Grader):
+            raise TypeError(f"grader must be a Grader, such as LLMGrader(llm); got {type(grader).__name__}.")
+        if not isinstance(store, Store | None):
+            raise TypeError(f"store must be a Store, such as SQLiteStore(path); got {type(store).__name__}.")
+        check_seconds("ttl", ttl)
+        self.grader = grader
+        self.store = MemoryStore() if store is None else store
+        self.ttl = ttl
+        self.unsure = grader.unsure
+        self._thresholds: Thresholds | None = None
+
+    @property
+    def thresholds(self) -> Thresholds:
+        return self._thresholds or self.grader.thresholds
+
+    @thresholds.setter
+    def thresholds(self, thresholds: Thresholds) -> None:
+        self._thresholds = thresholds
+
+    def grade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
+        return finish(self._grade(BLOCKING, question, nodes))
+
+    async def agrade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
+        return await self._grade(AWAITING, question, nodes)
+
+    def grade_many(self, cases: Sequence[Case]) -> list[list[Grade]]:
+        return finish(self._grade_many(BLOCKING, cases))
+
+    async def agrade_many(self, cases: Sequence[Case]) -> list[list[Grade]]:
+        return await self._grade_many(AWAITING, cases)
+
+    def score_strips(self, question: str, passages: Sequence[Passage]) -> list[list[float]]:
+        return self.grader.score_strips(question, passages)
+
+    def warmup(self) -> None:
+        self.grader.warmup()
+
+    def __repr__(self) -> str:
+        return f"CachedGrader({self.grader!r}, {self.store!r}, ttl={self.ttl:g})"
+
+    def _version_parts(self) -> object:
+        return self.grader.version
+
+    async def _grade(self, calls: Calls, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
+        key = await calls.compute(self._key, question, nodes)
+        grades = await self._recall(calls, key, len(nodes))
+        if grades is None:
+            grades = list(await calls.either(self.grader.grade, self.grader.agrade, question, nodes))
+            await self._keep(calls, key, grades)
+        return grades
+
+    async def _grade_many(self, calls: Calls, cases: Sequence[Case]) -> list[list[Grade]]:
+        keys = await calls.compute(lambda: [self._key(*case) for case in cases])
+        rows = [await self._recall(calls, key, len(nodes)) for key, (_, nodes) in zip(keys, cases, strict=True)]
+        missing = [place for place, row in enumerate(rows) if row is None]
+        fresh = await ask_many(calls, self.grader, [cases[place] for place in missing])
+        for place, grades in zip(missing, fresh, strict=True):
+            rows[place] = grades
+            await self._keep(calls, keys[place], grades)
+        return [row or [] for row in rows]
+
+    def _key(self, question: str, nodes: Sequence[NodeWithScore]) -> str | None:
+        """None without a version, as when a model cannot be loaded: the grader then reports that in its own way."""
+        try:
+            # The local grader reads dates and names in metadata.
+            shown = [(text_of(n), title_of(n, for_llm=True), sorted(map(repr, n.metadata.items()))) for n in nodes]
+            return f"grades:v{_VERSION}:{digest(current_tenant(), self.grader.version, question, shown)}"
+        except Exception:
+            return None
+
+    async def _recall(self, calls: Calls, key: str | None, count: int) -> list[Grade] | None:
+        with suppress(StoreError):
+            grades = read(await use(calls, self.store, lambda: self.store.get(key), _patience())) if key else None
+            if grades and len(grades) == count:
+                ledger.add("grade_cache_hits")
+                return grades
+        return None
+
+    async def _keep(self, calls: Calls, key: str | None, grades: list[Grade]) -> None:
+        sound = all(isinstance(grade, Grade) and grade.score is not None and not grade.warning for grade in grades)
+        if key and grades and sound:
+            with suppress(StoreError, TypeError):
+                text = json.dumps({"version": _VERSION, "grades": to_plain(grades)})
+                await use(calls, self.store, lambda: self.store.set(key, text, self.ttl, evictable=True), _patience())
+
+
+def uncached(grader: Grader) -> Grader:
+    """The grader behind any caches."""
+    return uncached(grader.grader) if isinstance(grader, CachedGrader) else grader
+
+
+def read(text: str | None) -> list[Grade] | None:
+    """None for a missing or damaged entry, or one of another version."""
+    try:
+        entry = json.loads(text or "")
+        return [from_plain(Grade, grade) for grade in entry["grades"]] if entry["version"] == _VERSION else None
+    except (ValueError, TypeError, LookupError):
+        return None
+
+
+def _patience() -> float | None:
+    left = deadline.time_left()
+    return None if left is None else max(left / 3, 0)

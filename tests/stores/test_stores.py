@@ -1,0 +1,170 @@
+import asyncio
+import multiprocessing
+import pickle
+import signal
+import sqlite3
+import time
+from contextlib import closing, suppress
+from copy import deepcopy
+
+import pytest
+
+from llama_index_crag.errors import SearchError
+from llama_index_crag.sources import Budget, Guard, GuardedSource
+from llama_index_crag.stores import MemoryStore, RedisStore, SQLiteStore, StoreError
+from tests.support.clocks import Clock
+from tests.support.parts import FixedSource
+from tests.support.redis import PASSWORD, redis_server
+
+FORK = multiprocessing.get_context("fork")
+
+
+@pytest.fixture
+def server(tmp_path):
+    with redis_server(tmp_path) as running:
+        yield running
+
+
+@pytest.fixture(params=["memory", "sqlite", "redis"])
+def store(request, tmp_path):
+    if request.param == "redis":
+        return RedisStore(request.getfixturevalue("server").url, 3, timeout=5)
+    return MemoryStore(3) if request.param == "memory" else SQLiteStore(tmp_path / "new" / "s.db", 3, timeout=10)
+
+
+def test_operations(store):
+    assert store.get("a") is None
+    assert store.add("a", "é\0\ud800", 60)
+    assert not store.add("a", "other", 60)
+    assert store.get("a") == "é\0\ud800"
+    with pytest.raises(StoreError):
+        store.increment("a", 1, 60)
+    store.delete("a")
+    assert [store.increment("a", n, 60, 5) for n in (6, 2, 2, 2, 1, -5)] == [None, 2, 4, None, 5, 0]
+    assert deepcopy(store) is store
+
+
+def test_entries_expire(store):
+    store.set("a", "1", 0.01)
+    store.add("b", "1", 0.01)
+    store.increment("c", 7, 0.01)
+    time.sleep(0.03)
+    assert (store.get("a"), store.add("b", "2", 60), store.increment("c", 1, 60)) == (None, True, 1)
+
+
+def test_eviction_spares_budgets_and_breakers(store):
+    store.increment("budget", 1, 60)
+    store.set("open", "1", 60)
+    for i in range(100):
+        store.set(str(i), "x", 60, evictable=True)
+    assert [i for i in range(100) if store.get(str(i))] == [97, 98, 99]
+    assert store.get("budget") == store.get("open") == "1"
+
+
+@pytest.mark.parametrize("store", ["sqlite", "redis"], indirect=True)
+def test_four_processes_make_exactly_the_budget(store, mode):
+    inner = FixedSource("text")
+    source = GuardedSource(inner, 60, Guard(store=store, budget=Budget(searches=100), clock=Clock()))
+    if mode == "sync":
+        store.get("forked while connected")
+    start, made = FORK.Barrier(4), FORK.Queue()
+
+    def race():
+        start.wait()
+        for _ in range(60):
+            with suppress(SearchError):
+                source.search("q") if mode == "sync" else asyncio.run(source.asearch("q"))
+        made.put(len(inner.queries))
+
+    workers = [FORK.Process(target=race, daemon=True) for _ in range(4)]
+    for worker in workers:
+        worker.start()
+    assert sum(made.get(timeout=60) for _ in workers) == 100
+
+
+def test_a_worker_killed_mid_write_loses_nothing(tmp_path, call):
+    store, writing = SQLiteStore(tmp_path / "s.db"), FORK.Event()
+    source = GuardedSource(FixedSource("text"), guard=Guard(store=store, budget=Budget(searches=2), clock=Clock()))
+    call(source, "search", "q")
+
+    def write():
+        with store._transaction() as db:
+            db.execute("DELETE FROM crag_v1")
+            writing.set()
+            time.sleep(60)
+
+    worker = FORK.Process(target=write, daemon=True)
+    worker.start()
+    assert writing.wait(20)
+    worker.kill()
+    worker.join()
+    assert call(source, "search", "q")
+    with pytest.raises(SearchError, match="is spent"):
+        call(source, "search", "q")
+
+
+def test_without_redis_caches_are_bypassed_and_budgets_deny(server, call, caplog):
+    store, inner = RedisStore(server.url), FixedSource("text")
+    cached = GuardedSource(inner, guard=Guard(store=store, cache_ttl=60))
+    limited = GuardedSource(FixedSource("text"), guard=Guard(store=store, budget=Budget(searches=9)))
+    assert call(cached, "search", "q") == call(cached, "search", "q")
+    assert call(limited, "search", "q")
+    server.process.kill()
+    server.process.wait()
+    assert call(cached, "search", "q")
+    assert len(inner.queries) == 2
+    with pytest.raises(SearchError, match=r"Budget\(searches=9\) cannot be checked") as caught:
+        call(limited, "search", "q")
+    assert PASSWORD not in str(caught.value) + caplog.text
+
+
+def test_a_hung_redis_is_left_alone_for_a_while(server):
+    clock = Clock()
+    store = RedisStore(server.url, timeout=0.3, clock=clock)
+    store.set("a", "1", 60)
+    server.process.send_signal(signal.SIGSTOP)
+    with pytest.raises(StoreError, match="Timeout"):
+        store.get("a")
+    server.process.send_signal(signal.SIGCONT)
+    with pytest.raises(StoreError):
+        store.get("a")
+    clock.now += 5
+    assert store.get("a") == store.get("a") == "1"
+
+
+def test_the_password_stays_out_of_reprs_and_pickles(server, monkeypatch):
+    for url in (server.url, server.url.replace(f":{PASSWORD}@", "") + f"?password={PASSWORD}"):
+        store = RedisStore(url)
+        store.set("a", "1", 60)
+        assert PASSWORD.encode() not in repr(store).encode() + pickle.dumps(store)
+    monkeypatch.setenv("REDIS_PASSWORD", PASSWORD)
+    assert pickle.loads(pickle.dumps(store)).get("a") == "1"
+    with pytest.raises(ValueError, match="percent-encoded") as caught:
+        RedisStore(server.url.replace(PASSWORD, f"{PASSWORD}/x"))
+    assert PASSWORD not in str(caught.value)
+
+
+def test_a_file_that_is_no_database_is_left_as_it_is(tmp_path):
+    path = tmp_path / "notes.txt"
+    path.write_text("notes " * 100)
+    with pytest.raises(StoreError, match=r"notes\.txt"):
+        SQLiteStore(path).set("a", "1", 60)
+    assert path.read_text() == "notes " * 100
+
+
+def test_a_table_of_version_1_is_read(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "s.db")) as db:
+        db.executescript(
+            "CREATE TABLE crag_v1 (key TEXT PRIMARY KEY, expires REAL NOT NULL, turn INTEGER, value BLOB NOT NULL);"
+            "INSERT INTO crag_v1 VALUES ('a', 1e12, NULL, x'3431');"
+        )
+    assert SQLiteStore(tmp_path / "s.db").increment("a", 1, 60) == 42
+
+
+def test_a_locked_store_leaves_time_for_the_search(tmp_path, call):
+    store = SQLiteStore(tmp_path / "s.db", timeout=600)
+    store.get("made")
+    source = GuardedSource(FixedSource("text"), 1.5, Guard(store=store, cache_ttl=60))
+    with closing(sqlite3.connect(store.path)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        assert call(source, "search", "q")[0].text == "text"
