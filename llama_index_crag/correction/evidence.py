@@ -6,9 +6,9 @@ from llama_index.core.schema import Node, NodeWithScore, TextNode
 
 from llama_index_crag.correction.graded import Graded
 from llama_index_crag.correction.record import KEY
-from llama_index_crag.nodes import Span, is_media
+from llama_index_crag.nodes import Span
 from llama_index_crag.strips import recompose
-from llama_index_crag.strips.screening import screen, screened
+from llama_index_crag.strips.screening import screened
 
 WEB_TAG = "web_quote"
 
@@ -16,11 +16,7 @@ WEB_TAG = "web_quote"
 def evidence_node(graded: Graded, spans: Sequence[Span]) -> NodeWithScore:
     """Finish the private copy in `graded`. It keeps its id, its class and its retriever's score."""
     node = graded.node.node
-    whole = ((0, len(graded.text)),)
-    if is_media(graded.node):
-        # A caption is never trimmed, but it is screened.
-        spans = screen(graded.text, whole).spans
-    if tuple(spans) != whole:
+    if tuple(spans) != ((0, len(graded.text)),):
         node.set_content(recompose(graded.text, spans))
         node.embedding = None
         if spans and isinstance(node, TextNode) and (start := node.start_char_idx) is not None:
