@@ -1,11 +1,11 @@
 """Refining graded nodes: which of their text reaches the generator."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
-from llama_index_crag.calls import Calls
+from llama_index_crag.calls import BLOCKING, Calls
 from llama_index_crag.correction.graded import Graded
 from llama_index_crag.correction.trace import Evidence, Refined, Trace
 from llama_index_crag.deadline import in_time
@@ -19,6 +19,7 @@ from llama_index_crag.strips import Kept, Passage, Refiner, recompose, score_by_
 from llama_index_crag.strips.screening import screen
 
 Chosen = Mapping[Graded, Kept]
+_IN_PLACE = 10_000
 
 
 async def choose(calls: Calls, trace: Trace, refiner: Refiner, grader: Grader, group: Sequence[Graded]) -> Chosen:
@@ -34,8 +35,10 @@ async def choose(calls: Calls, trace: Trace, refiner: Refiner, grader: Grader, g
     with trace.stage("refine"):
         try:
             # Only a grader's own scoring can be slow. Ours must still run once the deadline has passed.
-            run = partial(calls.compute, work, score)
-            kept = await (run() if type(grader).score_strips is Grader.score_strips else in_time(calls, run))
+            if type(grader).score_strips is Grader.score_strips:
+                kept = await _suited(calls, group).compute(work, score)
+            else:
+                kept = await in_time(calls, partial(calls.compute, work, score))
         except Exception as error:
             trace.warnings.append(f"Word overlap chose the strips, because the grader failed: {describe(error)}")
             kept = await calls.compute(work, partial(score_by_overlap, trace.question))
@@ -52,7 +55,7 @@ async def assemble(calls: Calls, trace: Trace, refiner: Refiner, chosen: Chosen)
     if not chosen:
         return {}
     with trace.stage("assemble"):
-        evidence = dict(await calls.compute(work))
+        evidence = dict(await (calls if refiner.max_tokens else _suited(calls, chosen)).compute(work))
     trace.warnings += [
         f"Dropped text addressed to the model, from {g.origin}." for g, r in evidence.items() if r.dropped
     ]
@@ -70,6 +73,11 @@ async def assemble(calls: Calls, trace: Trace, refiner: Refiner, chosen: Chosen)
             if text:
                 evidence[g] = replace(evidence[g], condensed=recompose(text, screen(text, [(0, len(text))]).spans))
     return evidence
+
+
+def _suited(calls: Calls, graded: Iterable[Graded]) -> Calls:
+    """A millisecond or two of work is done in place: handing it to a thread would take as long."""
+    return BLOCKING if sum(len(g.text) for g in graded) <= _IN_PLACE else calls
 
 
 def _screened(graded: Graded, kept: Kept) -> Refined:

@@ -25,7 +25,7 @@ def by_question(prompt):
 
 
 def plain(corrections):
-    return [c.to_dict() | {"id": "", "stages", "usage": [stage.name for stage in c.stages]} for c in corrections]
+    return [c.to_dict() | {"id": "", "usage": {}, "stages": [stage.name for stage in c.stages]} for c in corrections]
 
 
 @pytest.mark.parametrize(
