@@ -49,8 +49,8 @@ def test_confidence_is_about_the_corpus_not_the_web(correct):
 
 def test_results_are_graded_against_the_original_question_once_a_set(correct):
     grader = WordGrader()
-    correct(nodes(BAD, WEAK), grader=grader, fallback=FixedSource(WEB_GOOD, BAD))
-    assert grader.calls == [(QUESTION, [BAD, WEAK]), (QUESTION, [WEB_GOOD, BAD])]
+    correct(nodes(BAD, WEAK), grader=grader, fallback=FixedSource(WEB_GOOD, FILLER))
+    assert grader.calls == [(QUESTION, [BAD, WEAK]), (QUESTION, [WEB_GOOD, FILLER])]
 
 
 def test_sources_are_tried_in_order_until_one_answers(correct):

@@ -37,7 +37,7 @@ def test_a_trusted_retrieval_is_not_graded(call):
 def test_lower_scores_and_fallback_results_are_graded(call):
     class Confident(FixedSource):
         def search(self, query):
-            return [node(BAD, score=1.0)]
+            return [node("The depot opens at six.", score=1.0)]
 
     corrector = CorrectivePostprocessor(WordGrader(), Confident(), policy=Policy(trust_above=0.8))
     correction = call(corrector, "correct", QUESTION, [node(BAD, score=0.8)])
