@@ -34,7 +34,7 @@ class Calls(Protocol):
         """Both at once. `main` stays on the caller's thread, to which a user's client may be tied."""
 
     async def within(self, seconds: float, work: Work[T]) -> T:
-        """Raise the builtin TimeoutError after `seconds`. Blocking work cannot be stopped, and ends on its own thread."""
+        """Raise the builtin TimeoutError after `seconds`. Blocking work cannot be stopped, and ends on its thread."""
 
     async def sleep(self, seconds: float) -> None: ...
 
@@ -80,7 +80,8 @@ class _Awaiting:
         return await async_(*args, **kwargs)
 
     async def compute(self, work: Callable[..., T], /, *args: Any) -> T:
-        return await asyncio.to_thread(work, *args)
+        # Through a coroutine, which turns StopIteration into RuntimeError: Python 3.11 would wait for ever on it.
+        return await asyncio.to_thread(lambda: finish(BLOCKING.compute(work, *args)))
 
     async def gather(self, works: Sequence[Work[T]], limit: int) -> list[T]:
         slots = asyncio.Semaphore(limit)

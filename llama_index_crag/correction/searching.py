@@ -21,6 +21,7 @@ from llama_index_crag.sources.base import Source
 from llama_index_crag.sources.reformulate import reformulations, wording
 from llama_index_crag.sources.rewrite import clip, rewrite
 from llama_index_crag.verdict import Verdict
+from llama_index_crag.words import content_words
 
 
 @dataclass(frozen=True)
@@ -35,17 +36,22 @@ class Searcher:
     ) -> list[Graded]:
         """The helpful results. Each source gets up to `max_hops` searches, and a failed one gets no second."""
         found: list[Graded] = []
-        first = ""
+        rewritten: dict[str, str] = {}
         for source in sources:
-            tried = [trace.question] if source.retry else []
+            question = self._shareable(source, trace.question)
+            if question != trace.question and not content_words(question):
+                trace.searches.append((Hop(source.name, "", Outcome.VETOED), []))
+                continue
+            tried = [question] if source.retry else []
             for _ in range(self.max_hops):
                 with trace.stage("rewrite"):
                     leads = self._leads(source, found, local) if tried else []
                     if tried:
-                        texts = [g.text for g in leads]
-                        candidates = await reformulations(calls, trace.question, tried, texts, self.rewriter)
+                        texts = [self._shareable(source, g.text) for g in leads]
+                        candidates = await reformulations(calls, question, tried, texts, self.rewriter)
                     else:
-                        candidates = [first := first or await rewrite(calls, trace.question, self.rewriter)]
+                        rewritten[question] = rewritten.get(question) or await rewrite(calls, question, self.rewriter)
+                        candidates = [rewritten[question]]
                 query = self._outgoing(trace, source, candidates, tried)
                 if query is None:
                     break
@@ -54,9 +60,14 @@ class Searcher:
                 found += [g for g in results if g.helps and not g.stale]
                 if judge(found).verdict is Verdict.CORRECT:
                     return found
-                if hop.outcome in (Outcome.FAILED, Outcome.UNGRADED):
+                grader_failed = hop.outcome is Outcome.UNGRADED and any(g.missed and g.gradable for g in results)
+                if hop.outcome is Outcome.FAILED or grader_failed:
                     break
         return found
+
+    def _shareable(self, source: Source, text: str) -> str:
+        """Redacted before rewriting as well as after, since a part of a card number or name matches no pattern."""
+        return self.privacy.redacted(text) if source.external else text
 
     def _leads(self, source: Source, found: Sequence[Graded], local: Sequence[Graded]) -> list[Graded]:
         """What the next query may build on. The user's own text reaches a third party only if they opted in."""

@@ -8,6 +8,7 @@ from typing import Any
 from llama_index.core.schema import BaseNode, NodeWithScore, TextNode
 
 from llama_index_crag import threads
+from llama_index_crag.calls import BLOCKING, finish
 from llama_index_crag.sources.base import Source
 
 
@@ -29,8 +30,13 @@ class FunctionSource(Source):
         return _nodes(found)
 
     async def asearch(self, query: str) -> list[NodeWithScore]:
+        def call() -> Any:
+            # A generator does its work as it is read, so it is read on the thread too.
+            found = self.function(query)
+            return found if inspect.isawaitable(found) else _nodes(found)
+
         is_async = inspect.iscoroutinefunction(self.function)
-        found = self.function(query) if is_async else await threads.run(lambda: self.function(query))
+        found = call() if is_async else await threads.run(lambda: finish(BLOCKING.compute(call)))
         return _nodes(await found if inspect.isawaitable(found) else found)
 
 

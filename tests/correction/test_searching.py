@@ -218,3 +218,54 @@ def test_each_thread_and_task_has_its_own_tenant():
     with ThreadPoolExecutor(10) as pool:
         assert list(pool.map(blocking, names)) == asyncio.run(together()) == names
     assert corrector.correct(QUESTION, nodes(GOOD)).tenant is None
+
+
+@pytest.mark.parametrize(
+    ("question", "parts"),
+    [
+        ("Why was card 4111 1111 1111 1111 declined?", ["4111", "1111"]),
+        ("When does Project Blue Falcon Nine launch?", ["Project", "Blue", "Falcon", "Nine"]),
+        (f"why {'so ' * 58}card 4111 1111 1111 1111 {'so ' * 99}declined", ["4111", "1111"]),
+    ],
+    ids=["card", "pattern", "clipped"],
+)
+def test_no_query_holds_a_part_of_what_is_redacted(correct, question, parts):
+    web = FixedSource()
+    correct([], question, fallback=web, max_hops=9, privacy=Privacy(patterns=["Project Blue Falcon Nine"]))
+    assert web.queries
+    assert [part for part in parts if part in " ".join(web.queries)] == []
+
+
+def test_a_follow_up_holds_no_part_of_a_private_name_in_local_text(correct):
+    web, privacy = FixedSource(), Privacy(patterns=["Otter of Devon"], follow_up=True)
+    local = nodes("The supplier of the dahl is Otter of Devon, in Exeter.")
+    correct(local, TWO_STEP, WordGrader(supplier=0.5), fallback=web, max_hops=3, privacy=privacy)
+    assert [name for name in ("Otter", "Devon", "Exeter") if name in " ".join(web.queries)] == ["Exeter"]
+
+
+def test_a_question_with_only_private_words_is_not_sent(correct):
+    web = FixedSource(GOOD)
+    c = correct([], "Who is a@example.org?", fallback=web, max_hops=3)
+    assert ([hop.outcome for hop in c.hops], web.queries) == (["vetoed"], [])
+
+
+@pytest.mark.parametrize(("result", "hops"), [("long " * 20, 3), ("unreadable", 1)])
+def test_a_failed_grader_ends_the_hops_and_an_oversized_result_does_not(correct, result, hops):
+    assert len(correct([], fallback=FixedSource(result), max_hops=3, limits=Limits(max_node=50)).hops) == hops
+
+
+def test_a_generator_function_keeps_to_the_deadline(correct, stuck):
+    def search(query):
+        stuck()
+        yield GOOD
+
+    assert "DeadlineError" in correct([], fallback=search, limits=Limits(deadline=0.1)).hops[0].error
+
+
+def test_stop_iteration_is_a_failure_and_not_a_hang(correct):
+    class Empty(WordGrader):
+        def score_strips(self, question, passages):
+            return next(iter([]))
+
+    c = correct(nodes(WEAK), grader=Empty(), fallback=lambda query: next(iter([])), limits=Limits(deadline=5))
+    assert ["StopIteration" in warning for warning in c.warnings] == [True, True]
