@@ -21,6 +21,8 @@ def start(work: Callable[[], T]) -> Future[T]:
     def settle() -> None:
         try:
             future.set_result(work())
+        except StopIteration as error:  # Python 3.11 would await it for ever.
+            future.set_exception(RuntimeError(f"{error!r} was raised"))
         except BaseException as error:
             future.set_exception(error)
 

@@ -13,7 +13,7 @@ from llama_index_crag.correction.graded import Graded, judge
 from llama_index_crag.correction.grading import Examiner
 from llama_index_crag.correction.record import Hop, Outcome
 from llama_index_crag.correction.trace import Trace
-from llama_index_crag.deadline import in_time
+from llama_index_crag.deadline import in_time, time_left
 from llama_index_crag.keys import describe
 from llama_index_crag.llm import LLMCaller
 from llama_index_crag.privacy import Privacy
@@ -44,6 +44,9 @@ class Searcher:
                 continue
             tried = [question] if source.retry else []
             for _ in range(self.max_hops):
+                if (left := time_left()) is not None and left <= 0:
+                    trace.warnings.append("Searching stopped at the deadline, set by Limits(deadline=...).")
+                    return found
                 with trace.stage("rewrite"):
                     leads = self._leads(source, found, local) if tried else []
                     if tried:

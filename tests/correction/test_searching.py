@@ -2,6 +2,7 @@ import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 from llama_index.core.postprocessor.types import BaseNodePostprocessor
 from llama_index.core.retrievers import BaseRetriever
@@ -19,7 +20,7 @@ from llama_index_crag import (
 )
 from llama_index_crag.graders import CascadeGrader, Grade, Grader
 from llama_index_crag.llm import LLMCaller
-from llama_index_crag.sources import FunctionSource
+from llama_index_crag.sources import FunctionSource, Guard, GuardedSource
 from llama_index_crag.sources.reformulate import wording
 from tests.support.llms import ScriptedLLM
 from tests.support.nodes import nodes
@@ -190,6 +191,23 @@ def test_at_the_deadline_a_grader_gives_way_and_a_cascade_keeps_its_first_grade(
     limits = Limits(deadline=0.6)
     c = correct(nodes(WEAK), grader=CascadeGrader(WordGrader(dahl=0.6), Stuck()), limits=limits)
     assert (c.ungraded, c.confidence) == (False, 0.6)
+
+
+def test_no_query_is_recorded_after_the_deadline(correct, stuck):
+    c = correct([], fallback=[lambda query: stuck(), FixedSource(GOOD)], limits=Limits(deadline=0.3))
+    assert (len(c.hops), "stopped at the deadline" in c.warnings[-1]) == (1, True)
+
+
+def test_a_source_that_raises_stop_iteration_fails(correct):
+    assert correct([], fallback=FixedSource(error=StopIteration())).hops[0].outcome == "failed"
+
+
+@pytest.mark.parametrize(("status", "attempts"), [(503, 3), (429, 3), (401, 1)])
+def test_a_guard_reads_the_status_in_a_users_http_error(correct, status, attempts):
+    request = httpx.Request("GET", "http://127.0.0.1/")
+    error = httpx.HTTPStatusError("no", request=request, response=httpx.Response(status))
+    c = correct([], fallback=GuardedSource(FixedSource(error=error), guard=Guard(backoff=0.001)))
+    assert c.hops[0].attempts == attempts
 
 
 def test_limits(correct):

@@ -50,7 +50,7 @@ async def attempt(
         except SearchError as error:
             return error
         except Exception as error:
-            return SearchError(describe(error), transient=_may_pass(error))
+            return _failure(error)
 
     made = 0
     while allowance.left() > 0:
@@ -69,6 +69,15 @@ async def attempt(
             raise outcome
         await calls.sleep(wait)
     raise allowance.spent()
+
+
+def _failure(error: Exception) -> SearchError:
+    """A user's source raises its own HTTP client's errors. httpx and requests hold a reply; the others are one."""
+    reply = getattr(error, "response", error)
+    status = next((s for name in ("status_code", "status", "code") if type(s := getattr(reply, name, None)) is int), 0)
+    wait = str((getattr(reply, "headers", None) or {}).get("Retry-After", ""))
+    transient = status in (408, 429) or 500 <= status < 600 or _may_pass(error)
+    return SearchError(describe(error), transient=transient, retry_after=float(wait) if wait.isdecimal() else None)
 
 
 def _may_pass(error: Exception) -> bool:
