@@ -1,0 +1,127 @@
+"""Grading cases as the loop would, and keeping the grades."""
+
+import json
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from types import FunctionType
+from typing import TYPE_CHECKING
+
+from llama_index.core.base.llms.base import BaseLLM
+from llama_index.core.postprocessor.types import BaseNodePostprocessor
+from llama_index.core.schema import NodeWithScore
+
+from llama_index_crag import ledger
+from llama_index_crag.calls import BLOCKING, Calls, finish
+from llama_index_crag.codec import to_plain
+from llama_index_crag.correction.grading import Examiner
+from llama_index_crag.correction.limits import Limits
+from llama_index_crag.correction.trace import Trace
+from llama_index_crag.folders import cache_dir
+from llama_index_crag.graders import CachedGrader, Grade, Grader
+from llama_index_crag.graders.asking import AT_ONCE
+from llama_index_crag.graders.cached import read
+from llama_index_crag.llm import LLMCaller
+from llama_index_crag.stores import SQLiteStore
+
+if TYPE_CHECKING:
+    from llama_index_crag.tuning.cases import Case
+
+KEPT_SECONDS = "kept_seconds"
+"""The ledger's entry for the time that reused grades first took."""
+_COSTS = ("llm_calls", "prompt_tokens", "completion_tokens", KEPT_SECONDS)
+_TTL = 90 * 86_400.0
+_MAX_SETS = 200_000
+
+
+class KeptGrader(CachedGrader):
+    """Keeps what grades cost beside them, so that a resumed run reports the cost of an unbroken one."""
+
+    async def _grade(self, calls: Calls, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
+        key = self._key(question, nodes)
+        key = key and f"kept-{key}"
+        if key and (entry := read_entry(self.store.get(key))) and len(entry[0]) == len(nodes):
+            for name, amount in {**entry[1], "grade_cache_hits": 1}.items():
+                ledger.add(name, amount)
+            return entry[0]
+        started = time.perf_counter()
+        with ledger.opened() as spent:
+            grades = list(await calls.either(self.grader.grade, self.grader.agrade, question, nodes))
+        spent[KEPT_SECONDS] = time.perf_counter() - started
+        if key and all(isinstance(g, Grade) and g.score is not None and not g.warning for g in grades):
+            with suppress(TypeError):
+                cost = {name: spent[name] for name in _COSTS if name in spent}
+                text = json.dumps({"version": 1, "grades": to_plain(grades), "cost": cost})
+                self.store.set(key, text, self.ttl, evictable=True)
+        return grades
+
+
+def read_entry(text: str | None) -> tuple[list[Grade], dict[str, float]] | None:
+    """Kept grades and their cost. None for a missing or damaged entry, or one of another version."""
+    if not text or not (grades := read(text)):
+        return None
+    cost = json.loads(text).get("cost")
+    cost = cost if isinstance(cost, dict) else {}
+    return grades, {name: cost[name] for name in _COSTS if isinstance(cost.get(name), int | float)}
+
+
+@contextmanager
+def keeping(grader: Grader, keep: Path | None) -> Iterator[Grader]:
+    """The grader, with its grades kept in the SQLite file `keep`. A model or a file that fails raises here."""
+    if not isinstance(grader, Grader):
+        raise TypeError(f"grader must be a Grader, such as LocalGrader(); got {type(grader).__name__}.")
+    grader.warmup()
+    if keep is None:
+        yield grader
+        return
+    with closing(SQLiteStore(keep, _MAX_SETS, timeout=30)) as store:
+        store.set("kept", "1", _TTL)
+        yield KeptGrader(grader, store, _TTL)
+
+
+def default_keep(grader: Grader) -> Path | None:
+    """A file in the user's cache, unless the grader holds a user's own code, which its version cannot see."""
+    return cache_dir() / "grades.sqlite" if _is_stock(grader) else None
+
+
+def grade_cases(
+    grader: Grader, cases: Sequence["Case"], *, keep: Path | None = None, show_progress: bool = False
+) -> list[list[Grade]]:
+    """For each case, one grade for each passage that is not blank.
+
+    A passage that the loop would not grade, as when the question seeks no fact, is "could not grade". With `keep`, each
+    case's grades are written to that SQLite file as they come, and reused while `grader.version` stays the same.
+    """
+    from tqdm.auto import tqdm
+
+    async def grade(case: "Case") -> list[Grade]:
+        try:
+            trace = Trace.open(case.question, examiner.limits, {})
+        except ValueError as error:
+            raise ValueError(f"Case {case.id}: {error}") from None
+        graded = examiner.admit(trace, case.nodes())
+        if not trace.passed_through:
+            graded = await examiner.grade(BLOCKING, trace, graded, "grade")
+        bar.update()
+        return [g.grade for g in graded]
+
+    with (
+        keeping(grader, keep) as kept,
+        tqdm(total=len(cases), desc="Grading", unit="case", disable=not show_progress) as bar,
+    ):
+        examiner = Examiner(kept, Limits(), None)
+        return finish(BLOCKING.gather([partial(grade, case) for case in cases], AT_ONCE))
+
+
+def _is_stock(part: object) -> bool:
+    if isinstance(part, tuple | list):
+        return all(map(_is_stock, part))
+    if isinstance(part, LLMCaller):
+        return _is_stock(part.llm)
+    if not isinstance(part, Grader | BaseLLM | BaseNodePostprocessor | FunctionType):
+        return True
+    module = part.__module__ if isinstance(part, FunctionType) else type(part).__module__
+    inside = () if isinstance(part, BaseLLM | FunctionType) else vars(part).values()
+    return module.partition(".")[0] in ("llama_index", "llama_index_crag") and all(map(_is_stock, inside))
