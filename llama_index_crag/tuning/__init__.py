@@ -1,0 +1,1 @@
+"""Calibrating and evaluating graders on your own cases."""
