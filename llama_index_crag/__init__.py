@@ -32,7 +32,7 @@ _HOMES = {
     "correction_of": "correction.carrier",
     "tenant": "tenancy",
 }
-_PACKAGES = ("graders", "sources", "stores")
+_PACKAGES = ("graders", "monitoring", "sources", "stores")
 __all__ = list(_HOMES)
 
 

@@ -1,5 +1,6 @@
 """From a user's arguments to the loop's parts. The only place that knows the default grader and the named sources."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from llama_index_crag import sources
 from llama_index_crag.correction.grading import Examiner
 from llama_index_crag.correction.limits import Limits
 from llama_index_crag.correction.loop import Loop
+from llama_index_crag.correction.observer import Observer
 from llama_index_crag.correction.policy import Policy
 from llama_index_crag.correction.searching import Searcher
 from llama_index_crag.freshness import Freshness
@@ -26,6 +28,7 @@ from llama_index_crag.verdict import Thresholds
 T = TypeVar("T")
 OneSource = str | Source | BaseRetriever | Callable[[str], Any]
 Fallback = OneSource | Sequence[OneSource] | None
+Monitoring = Observer | str | os.PathLike[str] | Callable[[dict[str, Any]], object] | None
 RETRY = "retry"
 
 _NAMED = {"tavily": "TavilySource", "wikipedia": "WikipediaSource"}
@@ -64,6 +67,14 @@ def assemble(
         refiner=_checked("refiner", refiner, Refiner) or Refiner(),
         policy=_checked("policy", policy, Policy) or Policy(),
     )
+
+
+def observer_of(monitor: Monitoring) -> Observer:
+    from llama_index_crag.monitoring.monitor import Monitor  # Monitoring builds on this layer.
+
+    if monitor is None:
+        return Monitor()
+    return monitor if isinstance(monitor, Observer) and not isinstance(monitor, type) else Monitor(monitor)
 
 
 def listed(fallback: Any) -> list[OneSource]:

@@ -1,6 +1,7 @@
 """Corrective RAG as a query engine."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 from llama_index.core import Settings
@@ -15,12 +16,15 @@ from llama_index.core.query_engine import RetrieverQueryEngine
 from llama_index.core.response_synthesizers import BaseSynthesizer, get_response_synthesizer
 from llama_index.core.schema import NodeWithScore, QueryBundle
 
+from llama_index_crag.answering.ending import Ending, failure_of
 from llama_index_crag.answering.options import parameters, reject_unknown, retriever_options
 from llama_index_crag.answering.prompts import answer_templates
 from llama_index_crag.answering.refusal import DEFAULT_REFUSAL as DEFAULT_REFUSAL
 from llama_index_crag.answering.responder import Responder
-from llama_index_crag.assembly import RETRY, Fallback, listed
+from llama_index_crag.assembly import RETRY, Fallback, Monitoring, listed
 from llama_index_crag.calls import AWAITING, BLOCKING, Calls, finish
+from llama_index_crag.correction.batch import failed
+from llama_index_crag.correction.observer import deferring
 from llama_index_crag.correction.record import Correction
 from llama_index_crag.postprocessor import CorrectivePostprocessor
 from llama_index_crag.sources import RetrieverSource
@@ -47,10 +51,12 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
             raise TypeError(f"corrector= takes a CorrectivePostprocessor, not {type(corrector).__name__}.")
         if any(isinstance(p, CorrectivePostprocessor) for p in node_postprocessors or ()):
             raise ValueError("This would correct twice: pass the CorrectivePostprocessor as corrector= instead.")
-        synthesizer = response_synthesizer or _synthesizer(refusal, callback_manager=callback_manager)
+        self.corrector = corrector or CorrectivePostprocessor()
+        synthesizer = response_synthesizer or _synthesizer(
+            refusal, self.corrector.shadow, callback_manager=callback_manager
+        )
         self._responder = Responder(synthesizer, refusal)
         super().__init__(retriever, synthesizer, node_postprocessors, callback_manager)
-        self.corrector = corrector or CorrectivePostprocessor()
         self.corrector.callback_manager = self.callback_manager
 
     @classmethod
@@ -62,9 +68,9 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
         grader_llm: LLM | None = None,
         **options: Any,
     ) -> Self:
-        """Replaces `index.as_query_engine(**options)`. It also takes `refusal`; a misspelt option raises."""
+        """Replaces `index.as_query_engine(**options)`. Also takes `refusal`, `shadow` and `monitor`."""
         ours = parameters(cls.from_args) | parameters(get_response_synthesizer)
-        withheld = {"llm", "callback_manager", "refusal"}
+        withheld = {"llm", "callback_manager", "refusal", "shadow", "monitor"}
         retriever = index.as_retriever(**{name: value for name, value in options.items() if name not in withheld})
         reject_unknown(options, ours | retriever_options(index, retriever))
         if options.get("callback_manager") is not None:
@@ -85,6 +91,8 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
         fallback: Fallback = None,
         grader_llm: LLM | None = None,
         refusal: str = DEFAULT_REFUSAL,
+        shadow: bool = False,
+        monitor: Monitoring = None,
         **options: Any,
     ) -> Self:
         """Replaces `RetrieverQueryEngine.from_args`, for any retriever. `options` are the synthesizer's."""
@@ -92,13 +100,15 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
         if corrector is None:
             retry = RetrieverSource(retriever, RETRY, retry=True, postprocessors=node_postprocessors or ())
             sources = [retry if item == RETRY else item for item in listed(fallback)]
-            corrector = CorrectivePostprocessor(fallback=sources, llm=grader_llm)
+            corrector = CorrectivePostprocessor(fallback=sources, llm=grader_llm, shadow=shadow, monitor=monitor)
         elif fallback is not None or grader_llm is not None:
             raise ValueError("fallback= and grader_llm= build the default corrector; give them to your own instead.")
+        elif shadow or monitor is not None:
+            raise ValueError("shadow= and monitor= build the default corrector; give them to your own instead.")
         manager = callback_manager or Settings.callback_manager
         if response_synthesizer is None:
             llm = resolve_llm(llm, callback_manager=manager) if llm else Settings.llm
-            response_synthesizer = _synthesizer(refusal, llm=llm, callback_manager=manager, **options)
+            response_synthesizer = _synthesizer(refusal, corrector.shadow, llm=llm, callback_manager=manager, **options)
         return cls(retriever, response_synthesizer, node_postprocessors, manager, corrector=corrector, refusal=refusal)
 
     def with_retriever(self, retriever: BaseRetriever) -> Self:
@@ -109,10 +119,10 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
 
     def retrieve(self, query_bundle: QueryBundle | str) -> list[NodeWithScore]:
         """The corrected evidence; empty when there is none."""
-        return list(finish(self._correct(BLOCKING, _bundle(query_bundle))).nodes)
+        return finish(self._evidence(BLOCKING, _bundle(query_bundle)))
 
     async def aretrieve(self, query_bundle: QueryBundle | str) -> list[NodeWithScore]:
-        return list((await self._correct(AWAITING, _bundle(query_bundle))).nodes)
+        return await self._evidence(AWAITING, _bundle(query_bundle))
 
     def synthesize(
         self,
@@ -121,7 +131,7 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
         additional_source_nodes: Sequence[NodeWithScore] | None = None,
     ) -> RESPONSE_TYPE:
         """Answer from the nodes that `retrieve` gave; with none, refuse."""
-        return finish(self._responder.from_nodes(BLOCKING, _bundle(query_bundle), nodes, additional_source_nodes))
+        return finish(self._from_nodes(BLOCKING, _bundle(query_bundle), nodes, additional_source_nodes))
 
     async def asynthesize(
         self,
@@ -129,7 +139,7 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
         nodes: list[NodeWithScore],
         additional_source_nodes: Sequence[NodeWithScore] | None = None,
     ) -> RESPONSE_TYPE:
-        return await self._responder.from_nodes(AWAITING, _bundle(query_bundle), nodes, additional_source_nodes)
+        return await self._from_nodes(AWAITING, _bundle(query_bundle), nodes, additional_source_nodes)
 
     def _query(self, query_bundle: QueryBundle) -> RESPONSE_TYPE:
         return finish(self._answer(BLOCKING, query_bundle))
@@ -137,21 +147,48 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
     async def _aquery(self, query_bundle: QueryBundle) -> RESPONSE_TYPE:
         return await self._answer(AWAITING, query_bundle)
 
+    async def _from_nodes(
+        self, calls: Calls, query: QueryBundle, nodes: Sequence[NodeWithScore], extra: Sequence[NodeWithScore] | None
+    ) -> RESPONSE_TYPE:
+        respond = self._responder.synthesize if self.corrector.shadow else self._responder.from_nodes
+        return await respond(calls, query, nodes, extra)
+
+    async def _evidence(self, calls: Calls, query: QueryBundle) -> list[NodeWithScore]:
+        correction = await self._correct(calls, query)
+        self.corrector.monitor.observe(correction)
+        return list(correction.nodes)
+
     async def _correct(self, calls: Calls, query: QueryBundle) -> Correction:
-        self.corrector.limits.check_question(query.query_str)
-        nodes = await calls.either(super().retrieve, super().aretrieve, query)
-        return await calls.either(self.corrector.correct, self.corrector.acorrect, query.query_str, nodes)
+        """The monitor is told only of a failure; the rest is left to the caller."""
+        corrector = self.corrector
+        try:
+            if not corrector.shadow:
+                corrector.limits.check_question(query.query_str)
+            nodes = await calls.either(super().retrieve, super().aretrieve, query)
+            with deferring(corrector):
+                return await calls.either(corrector.correct, corrector.acorrect, query.query_str, nodes)
+        except BaseException as error:
+            correction = replace(failed(query.query_str, error), shadow=corrector.shadow)
+            corrector.monitor.observe(correction, failure=failure_of(error))
+            raise
 
     async def _answer(self, calls: Calls, query: QueryBundle) -> RESPONSE_TYPE:
         with self.callback_manager.event(CBEventType.QUERY, payload={EventPayload.QUERY_STR: query.query_str}) as event:
-            response = await self._responder.respond(calls, query, await self._correct(calls, query))
+            correction, monitor = await self._correct(calls, query), self.corrector.monitor
+            try:
+                response = await self._responder.respond(calls, query, correction)
+            except BaseException as error:
+                monitor.observe(correction, failure=failure_of(error))
+                raise
+            if monitor.listening:
+                Ending(monitor, correction, response).follow(response)
             event.on_end(payload={EventPayload.RESPONSE: response})
         return response
 
 
-def _synthesizer(refusal: str, **options: Any) -> BaseSynthesizer:
+def _synthesizer(refusal: str, shadow: bool, **options: Any) -> BaseSynthesizer:
     given = {name: value for name, value in options.items() if value is not None}
-    templates: dict[str, Any] = answer_templates(refusal)
+    templates: dict[str, Any] = {} if shadow else answer_templates(refusal)
     return get_response_synthesizer(**templates | given)
 
 

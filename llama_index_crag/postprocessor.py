@@ -1,6 +1,7 @@
 """Corrective RAG as a node postprocessor."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from llama_index.core.bridge.pydantic import ConfigDict, PrivateAttr
@@ -10,15 +11,17 @@ from llama_index.core.llms import LLM
 from llama_index.core.postprocessor.types import BaseNodePostprocessor
 from llama_index.core.schema import NodeWithScore, QueryBundle
 
-from llama_index_crag.assembly import Fallback, assemble, llms_in
+from llama_index_crag.assembly import Fallback, Monitoring, assemble, llms_in, observer_of
 from llama_index_crag.calls import AWAITING, BLOCKING, Calls, finish
-from llama_index_crag.correction.batch import correct_many
+from llama_index_crag.correction.batch import correct_many, failed
 from llama_index_crag.correction.carrier import DEFAULT_NOTICE, SMALL_TALK_NOTICE, notice_node
 from llama_index_crag.correction.grading import Given
 from llama_index_crag.correction.limits import Limits
 from llama_index_crag.correction.loop import Loop
+from llama_index_crag.correction.observer import Observer, is_deferred
 from llama_index_crag.correction.policy import Policy
 from llama_index_crag.correction.record import Correction
+from llama_index_crag.correction.shadow import shadow_correct
 from llama_index_crag.freshness import Freshness
 from llama_index_crag.graders import Grader
 from llama_index_crag.graders.base import Case
@@ -44,13 +47,17 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
         limits: a deadline, and the largest question and nodes.
         notice: the text of the one node returned when no evidence is left. None returns no node; a stock engine then
             answers "Empty Response" and loses the correction.
+        shadow: grade and log, but pass the nodes on untouched, search nothing and refuse nothing.
+        monitor: gets one record for each query: a `Monitor`, the path of a log, or a function.
     """
 
     model_config = ConfigDict(extra="forbid")
 
     notice: str | None = DEFAULT_NOTICE
+    shadow: bool = False
     # Private, so that LlamaIndex's repr and serialization never reach a key.
     _loop: Loop = PrivateAttr()
+    _monitor: Observer = PrivateAttr()
     _log: WarningsLog = PrivateAttr(default_factory=WarningsLog)
 
     def __init__(
@@ -66,9 +73,12 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
         privacy: Privacy | None = None,
         limits: Limits | None = None,
         notice: str | None = DEFAULT_NOTICE,
+        shadow: bool = False,
+        monitor: Monitoring = None,
         callback_manager: CallbackManager | None = None,
     ) -> None:
-        super().__init__(notice=notice)  # type: ignore[call-arg]
+        super().__init__(notice=notice, shadow=shadow)  # type: ignore[call-arg]
+        self._monitor = observer_of(monitor)
         self._loop = assemble(
             grader,
             fallback,
@@ -94,6 +104,10 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
     @property
     def limits(self) -> Limits:
         return self._loop.examiner.limits
+
+    @property
+    def monitor(self) -> Observer:
+        return self._monitor
 
     def retries(self, retriever: object) -> bool:
         """Whether the fallback searches this retriever again."""
@@ -136,10 +150,26 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
     async def _correct(
         self, calls: Calls, question: str, nodes: Sequence[NodeWithScore], given: Given | None = None
     ) -> Correction:
+        if is_deferred(self):
+            return await self._run(calls, question, nodes, given)
+        try:
+            correction = await self._run(calls, question, nodes, given)
+        except BaseException as error:
+            self._monitor.observe(replace(failed(question, error), shadow=self.shadow), failure=type(error).__name__)
+            raise
+        self._monitor.observe(correction)
+        return correction
+
+    async def _run(
+        self, calls: Calls, question: str, nodes: Sequence[NodeWithScore], given: Given | None
+    ) -> Correction:
         nodes = list(nodes)
         payload = {EventPayload.QUERY_STR: question, EventPayload.NODES: nodes}
         with self.callback_manager.event(CBEventType.RERANKING, payload=payload) as event:  # type: ignore[arg-type]
-            correction = await self._loop.correct(calls, question, nodes, given)
+            if self.shadow:
+                correction = await shadow_correct(calls, self._loop, question, nodes, given)
+            else:
+                correction = await self._loop.correct(calls, question, nodes, given)
             event.on_end(payload={EventPayload.NODES: list(correction.nodes)})
         for warning in correction.warnings:
             self._log.warn(warning)
@@ -148,16 +178,21 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
     def _postprocess_nodes(
         self, nodes: list[NodeWithScore], query_bundle: QueryBundle | None = None
     ) -> list[NodeWithScore]:
-        return self._nodes_of(self.correct(_question_of(query_bundle), nodes))
+        return self._nodes_of(self.correct(self._question_of(query_bundle), nodes))
 
     @dispatcher.span
     async def _apostprocess_nodes(
         self, nodes: list[NodeWithScore], query_bundle: QueryBundle | None = None
     ) -> list[NodeWithScore]:
-        return self._nodes_of(await self.acorrect(_question_of(query_bundle), nodes))
+        return self._nodes_of(await self.acorrect(self._question_of(query_bundle), nodes))
+
+    def _question_of(self, query_bundle: QueryBundle | None) -> str:
+        if query_bundle is None and not self.shadow:
+            raise ValueError("CorrectivePostprocessor needs the question: pass query_str= or query_bundle=.")
+        return query_bundle.query_str if query_bundle else ""
 
     def _nodes_of(self, correction: Correction) -> list[NodeWithScore]:
-        if correction.nodes or self.notice is None:
+        if correction.nodes or self.notice is None or self.shadow:
             return list(correction.nodes)
         return [notice_node(correction, self.notice if correction.refused else SMALL_TALK_NOTICE)]
 
@@ -171,11 +206,11 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
 
     # LlamaIndex's own pickling deletes what it cannot pickle from the live object, and resets private attributes.
     def __getstate__(self) -> dict[str, Any]:
-        return {"notice": self.notice, "loop": self._loop}
+        return {"notice": self.notice, "shadow": self.shadow, "loop": self._loop, "monitor": self._monitor}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        BaseNodePostprocessor.__init__(self, notice=state["notice"])  # type: ignore[call-arg]
-        self._loop = state["loop"]
+        BaseNodePostprocessor.__init__(self, notice=state["notice"], shadow=state["shadow"])  # type: ignore[call-arg]
+        self._loop, self._monitor = state["loop"], state["monitor"]
 
     @classmethod
     def from_dict(cls, data: dict[str, Any], **kwargs: Any) -> "CorrectivePostprocessor":
@@ -185,9 +220,3 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
                 "from_dict(data, grader=None, fallback='tavily'), or use pickle."
             )
         return super().from_dict(data, **kwargs)
-
-
-def _question_of(query_bundle: QueryBundle | None) -> str:
-    if query_bundle is None:
-        raise ValueError("CorrectivePostprocessor needs the question: pass query_str= or query_bundle=.")
-    return query_bundle.query_str

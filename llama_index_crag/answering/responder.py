@@ -25,6 +25,11 @@ class Responder:
             raise ValueError("refusal= must be the text to give when nothing supports an answer; it is blank.")
 
     async def respond(self, calls: Calls, query: QueryBundle, correction: Correction) -> RESPONSE_TYPE:
+        if correction.shadow:
+            response = await self.synthesize(calls, query, correction.nodes, None)
+            if not correction.nodes:
+                response.metadata = {**(response.metadata or {}), KEY: {"record": attach(correction)}}
+            return response
         if correction.refused:
             return self._refuse(calls, correction)
         if not correction.nodes:
@@ -40,6 +45,13 @@ class Responder:
             return self._refuse(calls, blank)
         return await self._generate(calls, query, (corrections_of(nodes) or [blank])[-1], nodes, extra)
 
+    async def synthesize(
+        self, calls: Calls, query: QueryBundle, nodes: Sequence[NodeWithScore], extra: Sequence[NodeWithScore] | None
+    ) -> RESPONSE_TYPE:
+        """What the stock engine would answer."""
+        twins = (self.synthesizer.synthesize, self.synthesizer.asynthesize)
+        return await calls.either(*twins, query=query, nodes=list(nodes), additional_source_nodes=extra)
+
     async def _generate(
         self,
         calls: Calls,
@@ -48,8 +60,7 @@ class Responder:
         nodes: Sequence[NodeWithScore],
         extra: Sequence[NodeWithScore] | None,
     ) -> RESPONSE_TYPE:
-        twins = (self.synthesizer.synthesize, self.synthesizer.asynthesize)
-        response = await calls.either(*twins, query=query, nodes=list(nodes), additional_source_nodes=extra)
+        response = await self.synthesize(calls, query, nodes, extra)
         if isinstance(response, Response) and response.response == EMPTY:
             warnings = (*correction.warnings, NO_ANSWER)
             return self._refuse(calls, replace(correction, refused=True, warnings=warnings))

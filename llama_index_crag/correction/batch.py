@@ -19,6 +19,7 @@ from llama_index_crag.errors import GradingError
 from llama_index_crag.graders.asking import ask_many
 from llama_index_crag.graders.base import Case
 from llama_index_crag.keys import describe
+from llama_index_crag.tenancy import current_tenant
 from llama_index_crag.verdict import Verdict
 
 Correct = Callable[[Calls, str, Sequence[NodeWithScore], Given | None], Awaitable[Correction]]
@@ -51,7 +52,7 @@ async def correct_many(
         except Exception as error:
             if isinstance(error, GradingError):
                 ungraded.append(error)
-            return _failed(case[0], error)
+            return failed(case[0], error)
         finally:
             bar.update()
 
@@ -91,7 +92,8 @@ def _case(place: int, pair: Case) -> Case:
     return question, list(nodes) if isinstance(nodes, Iterable) else nodes
 
 
-def _failed(question: object, error: Exception) -> Correction:
+def failed(question: object, error: BaseException) -> Correction:
+    """Stands for a correction that raised."""
     return Correction(
         question=question if isinstance(question, str) else "",
         verdict=Verdict.AMBIGUOUS,
@@ -101,4 +103,5 @@ def _failed(question: object, error: Exception) -> Correction:
         ungraded=True,
         warnings=(f"Could not correct: {describe(error)}",),
         id=uuid4().hex,
+        tenant=current_tenant(),
     )

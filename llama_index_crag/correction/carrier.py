@@ -12,7 +12,7 @@ from typing import Any
 from llama_index.core.schema import NodeWithScore, TextNode
 
 from llama_index_crag.codec import from_plain, to_plain
-from llama_index_crag.correction.record import FORMAT, KEY, Correction
+from llama_index_crag.correction.record import FORMAT, KEY, UNSTORED, Correction
 from llama_index_crag.errors import NoCorrectionError
 
 DEFAULT_NOTICE = (
@@ -24,7 +24,7 @@ SMALL_TALK_NOTICE = "NOTICE, not a document: this message is small talk and need
 
 def attach(correction: Correction) -> str:
     """Write the record into the notes of the correction's own nodes, and return it."""
-    record = json.dumps({"format": FORMAT, **to_plain(correction, skip=("nodes",))})
+    record = json.dumps({"format": FORMAT, **to_plain(correction, skip=UNSTORED)})
     for node in correction.nodes:
         node.node.metadata[KEY]["record"] = record
     return record

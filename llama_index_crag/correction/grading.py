@@ -60,6 +60,7 @@ class Examiner:
                 grades: Sequence[Grade] = await ask_grader(calls, self.grader, trace.question, nodes) if nodes else []
         else:
             grades = given.grades
+            trace.started -= given.seconds
             trace.stages.append(Stage(stage, round(given.seconds, 6)))
         found = dict(zip((g for g in admitted if g.gradable), grades, strict=True))
         graded = [

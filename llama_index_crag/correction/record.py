@@ -15,6 +15,8 @@ FORMAT = 1
 KEY = "crag"
 """The metadata key under which each evidence node carries its note."""
 LOCAL = "local"
+UNSTORED = ("nodes", "originals", "seconds")
+"""The fields of a correction that do not travel in a note."""
 PASSED_THROUGH = (RequestKind.OVERVIEW, RequestKind.SMALL_TALK, RequestKind.FOLLOW_UP)
 
 
@@ -33,6 +35,15 @@ class NodeGrade:
     """Why the node is out of date, if it is."""
     dropped: tuple[tuple[int, ...], ...] = ()
     """The spans of strips that were left out because they address the model."""
+
+
+@dataclass(frozen=True)
+class Original:
+    """A graded node before any trimming."""
+
+    text: str
+    file_name: str = ""
+    url: str = ""
 
 
 class Outcome(StrEnum):
@@ -114,6 +125,11 @@ class Correction:
     """Whether only out-of-date nodes answer the question."""
     tenant: str | None = None
     usage: Usage = Usage()
+    shadow: bool = False
+    """Whether `nodes` are the given ones, untouched. The other fields then say what would have happened."""
+    originals: tuple[Original, ...] = field(default=(), repr=False, compare=False)
+    """One for each grade, the hops' included, in order."""
+    seconds: float = field(default=0.0, repr=False, compare=False)
 
     @property
     def from_web(self) -> bool:
@@ -137,4 +153,4 @@ class Correction:
             {"text": text_of(n), **to_plain({k: v for k, v in n.node.metadata[KEY].items() if k != "record"})}
             for n in self.nodes
         ]
-        return {"format": FORMAT, **to_plain(self, skip=("nodes",)), "from_web": self.from_web, "nodes": nodes}
+        return {"format": FORMAT, **to_plain(self, skip=UNSTORED), "from_web": self.from_web, "nodes": nodes}

@@ -15,7 +15,7 @@ from llama_index_crag.correction.carrier import attach
 from llama_index_crag.correction.evidence import evidence_node, tell_generator
 from llama_index_crag.correction.graded import Graded, Judgement
 from llama_index_crag.correction.limits import Limits
-from llama_index_crag.correction.record import KEY, PASSED_THROUGH, Correction, Hop, NodeGrade, Stage, Usage
+from llama_index_crag.correction.record import KEY, PASSED_THROUGH, Correction, Hop, NodeGrade, Original, Stage, Usage
 from llama_index_crag.nodes import Span, title_of
 from llama_index_crag.request import Request, RequestKind, read_request
 from llama_index_crag.tenancy import current_tenant
@@ -43,6 +43,7 @@ class Trace:
     searches: list[tuple[Hop, list[Graded]]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     stages: list[Stage] = field(default_factory=list)
+    started: float = field(default_factory=time.perf_counter)
 
     @classmethod
     def open(cls, asked: str, limits: Limits, spent: Mapping[str, Any]) -> "Trace":
@@ -90,6 +91,8 @@ class Trace:
             stale=judgement.stale,
             tenant=current_tenant(),
             usage=from_plain(Usage, dict(self.spent)),
+            originals=tuple(_original(g) for group in (local, *(found for _, found in self.searches)) for g in group),
+            seconds=round(time.perf_counter() - self.started, 6),
         )
         attach(correction)
         return correction
@@ -105,6 +108,11 @@ def _node(graded: Graded, refined: Refined) -> NodeWithScore:
         node.node.set_content(refined.condensed)
         note.update(spans=[], condensed_from=note["spans"])
     return node
+
+
+def _original(graded: Graded) -> Original:
+    values = map(graded.node.node.metadata.get, ("file_name", "url"))
+    return Original(graded.text, *(value if isinstance(value, str) else "" for value in values))
 
 
 def _grades(graded: Sequence[Graded], evidence: Evidence) -> tuple[NodeGrade, ...]:

@@ -1,0 +1,27 @@
+"""Watching queries: records, sinks, metrics and the report."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from llama_index_crag.monitoring.event import CorrectionEvent as CorrectionEvent
+    from llama_index_crag.monitoring.jsonl import JsonLines as JsonLines
+    from llama_index_crag.monitoring.log import read_log as read_log
+    from llama_index_crag.monitoring.metrics import Metrics as Metrics
+    from llama_index_crag.monitoring.monitor import Monitor as Monitor
+
+# Names load at first use, so that reading a log does not import LlamaIndex.
+_HOMES = {
+    "CorrectionEvent": "event",
+    "JsonLines": "jsonl",
+    "Metrics": "metrics",
+    "Monitor": "monitor",
+    "read_log": "log",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
