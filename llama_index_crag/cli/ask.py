@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
-from llama_index_crag.cli import folder, llm, terminal, values
+from llama_index_crag.cli import folder, graders, llm, terminal, values
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -11,6 +11,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("question", metavar="QUESTION", type=values.question, help="in quotes")
     parser.add_argument("--explain", action="store_true", help="add the trace of grades, searches and strips")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    graders.add_arguments(parser)
     llm.add_arguments(parser)
 
 
@@ -21,14 +22,10 @@ def run(args: Namespace) -> None:
     from llama_index_crag.cli.answer import Answer
     from llama_index_crag.correction.carrier import correction_of
     from llama_index_crag.engine import CorrectiveQueryEngine
-    from llama_index_crag.graders import CascadeGrader, LLMGrader, LocalGrader
     from llama_index_crag.postprocessor import CorrectivePostprocessor
 
     with folder.open_library(args) as library:
-        # Loaded here so that a missing model is an error, and not an answer from ungraded passages.
-        local = LocalGrader()
-        local.warmup()
-        grader = CascadeGrader(local, LLMGrader(model)) if model else local
+        grader = graders.from_arguments(args, model)
         corrector = CorrectivePostprocessor(grader=grader, fallback=library.fallbacks or None, llm=model)
         if model is None:
             answer = Answer.quoting(corrector.correct(args.question, library.retriever.retrieve(args.question)))

@@ -45,9 +45,8 @@ def preset(name: str, llm: "LLM | None") -> "Grader":
 
 def _calibrated(path: Path, name: str | None, llm: "LLM | None") -> "Grader":
     """The file chooses the grader. An LLM that was not calibrated with it does not grade, as the bounds would lapse."""
-    from llama_index_crag.tuning.calibration.stored import read
+    from llama_index_crag.tuning.calibration.stored import load_calibration, read
 
-    stored = read(path)
     kinds = {"LexicalGrader": "lexical", "LLMGrader": "llm", "CascadeGrader": "cascade"}
-    name = name or kinds.get(stored.identity.kind)
-    return stored.onto(preset(name, llm) if name else None).grader
+    name = name or kinds.get(read(path).identity.kind)
+    return load_calibration(path, preset(name, llm) if name else None).grader

@@ -1,0 +1,102 @@
+"""Another grader's scores on a fitted scale. `tuning.calibrate` makes one."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from llama_index.core.schema import NodeWithScore
+
+from llama_index_crag.codec import to_plain
+from llama_index_crag.graders.base import Case, Grade, Grader
+from llama_index_crag.graders.local.scoring import Weights, probability
+from llama_index_crag.graders.scales import rescale, within
+from llama_index_crag.strips import Passage
+from llama_index_crag.verdict import Thresholds
+
+_MARGIN = 0.005
+
+
+def logit(score: float) -> float:
+    """Strictly rising, and finite at 0 and 1."""
+    squeezed = _MARGIN + (1 - 2 * _MARGIN) * score
+    return math.log(squeezed / (1 - squeezed))
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """From a grade to the score that thresholds apply to."""
+
+    scale: Thresholds
+    """Where grades with a scale of their own are placed, such as those of a cascade's second grader."""
+    weights: Mapping[str, float] | None = None
+    """Refitted weights for a local grader's signals."""
+
+    def score(self, grade: Grade) -> float | None:
+        if grade.score is None:
+            return None
+        if grade.thresholds:
+            return rescale(grade.score, grade.thresholds, self.scale)
+        return Weights(self.weights).score(grade.signals) if self.weights and is_weighed(grade) else grade.score
+
+
+def is_weighed(grade: Grade) -> bool:
+    """Whether a local grader's weights gave this score. Echoes and broad requests have rules of their own."""
+    return "crowd" in grade.signals
+
+
+@dataclass(frozen=True)
+class Curve:
+    """From a score to a confidence (Platt scaling). It rises, so it changes no verdict."""
+
+    slope: float = 1.0
+    shift: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not (0 < self.slope < math.inf and math.isfinite(self.shift)):
+            raise ValueError(f"A confidence curve needs a positive slope and a finite shift; got {self}.")
+
+    def __call__(self, score: float) -> float:
+        return min(max(probability(self.slope * logit(score) + self.shift), 1e-12), 1 - 1e-12)
+
+
+class CalibratedGrader(Grader):
+    """Grades as `base` does. The verdict follows `cuts` on the scores of `scoring`; the score is their confidence."""
+
+    def __init__(self, base: Grader, scoring: Scoring, cuts: Thresholds, curve: Curve) -> None:
+        self.base, self.scoring, self.cuts, self.curve = base, scoring, cuts, curve
+        correct = curve(cuts.correct)
+        # Rounding must not close the Ambiguous band.
+        ceiling = math.nextafter(correct, 0) if cuts.incorrect < cuts.correct else correct
+        self._scale = self.thresholds = Thresholds(correct, min(curve(cuts.incorrect), ceiling))
+
+    def grade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
+        return self._mapped(self.base.grade(question, nodes))
+
+    async def agrade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
+        return self._mapped(await self.base.agrade(question, nodes))
+
+    def grade_many(self, cases: Sequence[Case]) -> list[list[Grade]]:
+        return [self._mapped(row) for row in self.base.grade_many(cases)]
+
+    async def agrade_many(self, cases: Sequence[Case]) -> list[list[Grade]]:
+        return [self._mapped(row) for row in await self.base.agrade_many(cases)]
+
+    def score_strips(self, question: str, passages: Sequence[Passage]) -> list[list[float]]:
+        return self.base.score_strips(question, passages)
+
+    def warmup(self) -> None:
+        self.base.warmup()
+
+    def _version_parts(self) -> object:
+        return self.base.version, to_plain([self.scoring, self.cuts, self.curve])
+
+    def __repr__(self) -> str:
+        return f"CalibratedGrader({self.base!r})"
+
+    def _mapped(self, grades: Sequence[Grade]) -> list[Grade]:
+        return [self._map(grade) for grade in grades]
+
+    def _map(self, grade: Grade) -> Grade:
+        if (score := self.scoring.score(grade)) is None:
+            return grade
+        return replace(grade, score=within(self.curve(score), self.cuts.verdict(score), self._scale), thresholds=None)
