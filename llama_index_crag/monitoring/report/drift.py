@@ -1,0 +1,74 @@
+"""Whether Incorrect, Ambiguous or Stale has lately risen beyond chance."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import exp, lgamma
+
+from llama_index_crag.monitoring.report.queries import AMBIGUOUS, INCORRECT, KINDS, STALE
+from llama_index_crag.monitoring.report.timeline import Timeline
+
+_WATCHED = (INCORRECT, AMBIGUOUS, STALE)
+_FALSE_ALARMS = 0.01
+_LEAST_RISE = 0.02
+_BLOCKS = 6
+
+_Share = tuple[int, int]  # So many of so many.
+
+
+@dataclass(frozen=True)
+class Rise:
+    kind: str
+    since: str
+    before: float
+    now: float
+    requests: int
+
+
+def rises(timeline: Timeline) -> list[Rise]:
+    """Compare the last 1, 2, 4, ... periods with all before them, by Fisher's exact test (Bonferroni-corrected)."""
+    hours = sorted(timeline.periods)
+    windows = [2**power for power in range(len(hours).bit_length()) if 2**power <= 0.7 * len(hours)]
+    found = []
+    for kind in _WATCHED:
+        shares = [(timeline.periods[hour][kind], sum(timeline.periods[hour])) for hour in hours]
+        candidates = []
+        for window in windows:
+            (old, old_total), (new, new_total) = _pooled(shares[:-window]), _pooled(shares[-window:])
+            if new / new_total - old / old_total < _LEAST_RISE:
+                continue
+            spread = _dispersion(shares[:-window], window)
+            chance = _fisher(*(round(count / spread) for count in (new, new_total - new, old, old_total - old)))
+            if chance * len(windows) * len(_WATCHED) < _FALSE_ALARMS:
+                since = timeline.label(hours[-window])
+                candidates.append((chance, Rise(KINDS[kind], since, old / old_total, new / new_total, new_total)))
+        if candidates:
+            found.append(min(candidates, key=lambda candidate: candidate[0])[1])
+    return found
+
+
+def _pooled(shares: Sequence[_Share]) -> _Share:
+    return sum(hits for hits, _ in shares), sum(total for _, total in shares)
+
+
+def _dispersion(shares: Sequence[_Share], window: int) -> float:
+    """How many times more the past has varied than independent requests would. Real traffic comes in bursts."""
+    size = max(1, min(window, len(shares) // _BLOCKS))
+    blocks = [_pooled(shares[start : start + size]) for start in range(0, len(shares), size)]
+    hits, total = _pooled(shares)
+    if len(blocks) < 3 or hits in (0, total):
+        return 1
+    rate = hits / total
+    pearson = sum((k - n * rate) ** 2 / (n * rate * (1 - rate)) for k, n in blocks)
+    # Allow for the error of an estimate from few blocks.
+    return max(1, pearson / (len(blocks) - 1) * (1 + 6 / len(blocks)))
+
+
+def _fisher(a: int, b: int, c: int, d: int) -> float:
+    """The chance of `a` or more in the table [[a, b], [c, d]], given its margins."""
+    margins = sum(lgamma(count + 1) for count in (a + b, c + d, a + c, b + d))
+    term = total = exp(margins - sum(lgamma(count + 1) for count in (a, b, c, d, a + b + c + d)))
+    while b and c and term > total * 1e-12:
+        term *= b * c / ((a + 1) * (d + 1))
+        total += term
+        a, b, c, d = a + 1, b - 1, c - 1, d + 1
+    return total

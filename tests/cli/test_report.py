@@ -1,0 +1,39 @@
+import pytest
+
+from tests.support.report_logs import record, write_log
+
+
+def test_a_log_without_text_gives_the_rest_and_says_how_to_get_topics(crag, tmp_path):
+    log = write_log(tmp_path, [record(), record(verdict="correct")])
+    log.write_text(log.read_text() + '{"format": 1, "ti')
+    result = crag("report", log, "--out", tmp_path / "page.html")
+    assert result.status == 0
+    assert "could not be read: 1." in result.err
+    page = (tmp_path / "page.html").read_text(encoding="utf-8")
+    assert all(text in page for text in ("text=True", "<dd>50%</dd>", "<svg", "Cost and latency"))
+
+
+def test_one_tenants_files_hold_nothing_of_another(crag, tmp_path):
+    log = write_log(tmp_path, [record("Gift cards?", tenant="north"), record("Parking?", tenant="southern")])
+    options = ["--out", tmp_path / "page.html", "--csv", tmp_path / "gaps.csv", "--by-words", "--tenant"]
+    assert "1  Gift cards" in crag("report", log, *options, "north").out
+    for name in ("page.html", "gaps.csv"):
+        text = (tmp_path / name).read_text(encoding="utf-8")
+        assert [word in text for word in ("Gift", "Parking", "southern")] == [True, False, False]
+    assert "no record of the tenant 'west'" in crag("report", log, *options, "west").err
+
+
+@pytest.mark.parametrize(
+    ("out", "csv"),
+    [("log.jsonl", "b"), ("a", "log.jsonl"), ("soft", "b"), ("hard", "b"), ("a", "a"), ("older.jsonl", "b")],
+)
+def test_no_log_is_overwritten(crag, tmp_path, out, csv):
+    log = write_log(tmp_path, [record()])
+    before = log.read_bytes()
+    (tmp_path / "soft").symlink_to(log)
+    (tmp_path / "hard").hardlink_to(log)
+    (tmp_path / "older.jsonl").write_bytes(before)
+    result = crag("report", log, "--out", tmp_path / out, "--csv", tmp_path / csv)
+    assert result.status == 1
+    assert "would overwrite" in result.err
+    assert log.read_bytes() == (tmp_path / "older.jsonl").read_bytes() == before
