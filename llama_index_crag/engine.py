@@ -1,7 +1,6 @@
 """Corrective RAG as a query engine."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, Self
 
 from llama_index.core import Settings
@@ -23,8 +22,7 @@ from llama_index_crag.answering.refusal import DEFAULT_REFUSAL as DEFAULT_REFUSA
 from llama_index_crag.answering.responder import Responder
 from llama_index_crag.assembly import RETRY, Fallback, Monitoring, listed
 from llama_index_crag.calls import AWAITING, BLOCKING, Calls, finish
-from llama_index_crag.correction.batch import failed
-from llama_index_crag.correction.observer import deferring
+from llama_index_crag.correction.observer import deferring, observe_failure
 from llama_index_crag.correction.record import Correction
 from llama_index_crag.postprocessor import CorrectivePostprocessor
 from llama_index_crag.sources import RetrieverSource
@@ -168,8 +166,7 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
             with deferring(corrector):
                 return await calls.either(corrector.correct, corrector.acorrect, query.query_str, nodes)
         except BaseException as error:
-            correction = replace(failed(query.query_str, error), shadow=corrector.shadow)
-            corrector.monitor.observe(correction, failure=failure_of(error))
+            observe_failure(corrector.monitor, query.query_str, error, shadow=corrector.shadow)
             raise
 
     async def _answer(self, calls: Calls, query: QueryBundle) -> RESPONSE_TYPE:

@@ -1,7 +1,6 @@
 """Corrective RAG as a node postprocessor."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from llama_index.core.bridge.pydantic import ConfigDict, PrivateAttr
@@ -13,12 +12,12 @@ from llama_index.core.schema import NodeWithScore, QueryBundle
 
 from llama_index_crag.assembly import Fallback, Monitoring, assemble, llms_in, observer_of
 from llama_index_crag.calls import AWAITING, BLOCKING, Calls, finish
-from llama_index_crag.correction.batch import correct_many, failed
+from llama_index_crag.correction.batch import correct_many
 from llama_index_crag.correction.carrier import DEFAULT_NOTICE, SMALL_TALK_NOTICE, notice_node
 from llama_index_crag.correction.grading import Given
 from llama_index_crag.correction.limits import Limits
 from llama_index_crag.correction.loop import Loop
-from llama_index_crag.correction.observer import Observer, is_deferred
+from llama_index_crag.correction.observer import Observer, is_deferred, observe_failure
 from llama_index_crag.correction.policy import Policy
 from llama_index_crag.correction.record import Correction
 from llama_index_crag.correction.shadow import shadow_correct
@@ -155,7 +154,7 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
         try:
             correction = await self._run(calls, question, nodes, given)
         except BaseException as error:
-            self._monitor.observe(replace(failed(question, error), shadow=self.shadow), failure=type(error).__name__)
+            observe_failure(self._monitor, question, error, shadow=self.shadow)
             raise
         self._monitor.observe(correction)
         return correction

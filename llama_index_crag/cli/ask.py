@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
-from llama_index_crag.cli import folder, graders, llm, terminal, values
+from llama_index_crag.cli import folder, graders, llm, log, terminal, values
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -13,11 +13,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     graders.add_arguments(parser)
     llm.add_arguments(parser)
+    log.add_arguments(parser)
 
 
 def run(args: Namespace) -> None:
     folder.check(args)
     model = llm.from_arguments(args)
+    monitor = log.from_arguments(args)
 
     from llama_index_crag.cli.answer import Answer
     from llama_index_crag.correction.carrier import correction_of
@@ -26,7 +28,9 @@ def run(args: Namespace) -> None:
 
     with folder.open_library(args) as library:
         grader = graders.from_arguments(args, model)
-        corrector = CorrectivePostprocessor(grader=grader, fallback=library.fallbacks or None, llm=model)
+        corrector = CorrectivePostprocessor(
+            grader=grader, fallback=library.fallbacks or None, llm=model, shadow=args.shadow, monitor=monitor
+        )
         if model is None:
             answer = Answer.quoting(corrector.correct(args.question, library.retriever.retrieve(args.question)))
         else:
@@ -37,11 +41,12 @@ def run(args: Namespace) -> None:
                 response = engine.query(args.question)
             answer = Answer(str(response), correction_of(response), model.metadata.model_name)
 
+    trace = {"explain": answer.correction.explain()} if args.explain else {}
+    answer = log.as_given(answer)
     if args.json:
         skipped = [asdict(skipped) for skipped in library.main.update.skipped]
-        trace = {"explain": answer.correction.explain()} if args.explain else {}
         terminal.show_json({"question": args.question, **answer.to_dict(), "skipped": skipped, **trace})
     else:
         terminal.show(answer.render())
         if args.explain:
-            terminal.show("\n" + answer.correction.explain())
+            terminal.show("\n" + trace["explain"])

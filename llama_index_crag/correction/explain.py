@@ -30,6 +30,8 @@ def explain(correction: Correction) -> str:
 
 def _lines(c: Correction) -> Iterator[str]:
     yield f"Question: {_short(c.question, 200)}"
+    if c.shadow:
+        yield "Shadow mode: the nodes were passed on untouched. This is what would have happened with no fallback."
     if c.request in _REQUESTS:
         yield f"Request:  {_REQUESTS[c.request]}"
     if not c.passed_through and c.trusted_above is None:

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Protocol, runtime_checkable
 
+from llama_index_crag.correction.batch import failed
 from llama_index_crag.correction.record import Correction
 
 
@@ -16,6 +18,11 @@ class Observer(Protocol):
 
     def observe(self, correction: Correction, answer: str | None = None, failure: str = "") -> None:
         """Called once for each query. It must not raise."""
+
+
+def observe_failure(observer: Observer, question: object, error: BaseException, *, shadow: bool) -> None:
+    """For a query that raised before it had a correction."""
+    observer.observe(replace(failed(question, error), refused=False, shadow=shadow), failure=type(error).__name__)
 
 
 _deferred: ContextVar[object] = ContextVar("crag_deferred", default=None)
