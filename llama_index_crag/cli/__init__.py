@@ -9,10 +9,10 @@ import os
 import sys
 from collections.abc import Sequence
 
-from llama_index_crag.cli import ask, download, report, terminal
+from llama_index_crag.cli import ask, download, eval, report, terminal
 from llama_index_crag.errors import CragError
 
-COMMANDS = {"ask": ask, "download": download, "report": report}
+COMMANDS = {"ask": ask, "download": download, "eval": eval, "report": report}
 
 
 def build_parser() -> argparse.ArgumentParser:

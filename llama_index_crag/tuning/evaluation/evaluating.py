@@ -1,0 +1,164 @@
+"""Evaluating one grader or corrector."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from llama_index.core.llms import LLM
+
+from llama_index_crag.errors import GradingError
+from llama_index_crag.graders import CachedGrader, Grader
+from llama_index_crag.llm import LLMCaller
+from llama_index_crag.postprocessor import CorrectivePostprocessor
+from llama_index_crag.tuning.cases import Case, read_cases
+from llama_index_crag.tuning.evaluation.answers import Answers, side_by_side
+from llama_index_crag.tuning.evaluation.blind_spots import Group, groups_of
+from llama_index_crag.tuning.evaluation.figures import Figure, figures_of
+from llama_index_crag.tuning.evaluation.mistakes import Mistake, Point, confusion, trade_off, worst
+from llama_index_crag.tuning.evaluation.runs import Run, progress, run_case, with_grader
+from llama_index_crag.tuning.evaluation.stability import Stability, stability_of
+from llama_index_crag.tuning.grading import default_keep, keeping
+from llama_index_crag.verdict import Thresholds
+
+FORMAT = 1
+Cases = str | os.PathLike[str] | Iterable[Mapping[str, Any] | Case]
+Keep = str | os.PathLike[str] | bool | None
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """`figures` are in percent, and None where the cases leave one undefined. `ms` is a correction's median time."""
+
+    grader: str
+    cases: int
+    figures: Mapping[str, Figure | None]
+    ms: int
+    ungraded: int
+    """Cases that could not be graded. They count as Ambiguous, as they would in use."""
+    passed_through: int
+    """Cases whose question was read as seeking no fact. They count as Ambiguous too."""
+    reused: int
+    model_labelled: int
+    warnings: Mapping[str, int]
+    confusion: Mapping[str, Mapping[str, int]]
+    mistakes: tuple[Mistake, ...] = field(repr=False)
+    curve: tuple[Point, ...] = field(repr=False)
+    groups: tuple[Group, ...] = field(repr=False)
+    stability: tuple[Stability, ...] = field(repr=False)
+    answers: tuple[Answers, ...] = field(repr=False)
+    runs: tuple[Run, ...] = field(repr=False)
+
+    @property
+    def accuracy(self) -> float | None:
+        return self.value("accuracy")
+
+    @property
+    def auc(self) -> float | None:
+        return self.value("auc")
+
+    @property
+    def blind_spots(self) -> tuple[Group, ...]:
+        return tuple(group for group in self.groups if group.flagged)
+
+    def value(self, name: str) -> float | None:
+        figure = self.figures[name]
+        return None if figure is None else figure.value
+
+    def to_dict(self) -> dict[str, Any]:
+        """JSON-safe values, with each figure at the top level."""
+        counts = ("ms", "ungraded", "passed_through", "reused", "model_labelled", "warnings", "confusion")
+        tables = ("mistakes", "blind_spots", "groups", "stability", "answers", "curve")
+        return {
+            "format": FORMAT,
+            "grader": self.grader,
+            "cases": self.cases,
+            **{name: self.value(name) for name in self.figures},
+            "intervals": {name: [figure.low, figure.high] for name, figure in self.figures.items() if figure},
+            **{name: getattr(self, name) for name in counts},
+            **{name: [asdict(row) for row in getattr(self, name)] for name in tables},
+        }
+
+
+def evaluate(
+    cases: Cases,
+    *,
+    grader: Grader | None = None,
+    corrector: CorrectivePostprocessor | None = None,
+    thresholds: Thresholds | None = None,
+    generator: LLM | None = None,
+    stability: bool = False,
+    paraphraser: LLM | None = None,
+    keep: Keep = None,
+    mistakes: int = 10,
+    seed: int = 0,
+    show_progress: bool = False,
+) -> Evaluation:
+    """Correct each case, and measure the verdicts against the labels.
+
+    Args:
+        cases: a file of cases, dicts or `Case`s.
+        grader: by default `LocalGrader()`.
+        corrector: instead of `grader`. Its fallback is really searched, for cases without recorded `web` results.
+        thresholds: judge the grader's scores by these instead of its own. Kept grades are reused.
+        generator: also answer each case that has accepted answers: plainly, always searching, and corrected.
+        stability: grade each case again with a typo, in other letter cases and with its passages reversed.
+        paraphraser: also grade this LLM's rewording of each question. It implies `stability`.
+        keep: the SQLite file for grades, or False. By default one in the user's cache, unless the grader holds code of
+            your own.
+        mistakes: how many of the worst to list.
+
+    Raises:
+        GradingError: if no case could be graded.
+    """
+    if grader is not None and corrector is not None:
+        raise ValueError("Pass grader= or corrector=, not both: a corrector has its own grader.")
+    if not isinstance(corrector, CorrectivePostprocessor | None):
+        raise TypeError(f"corrector= takes a CorrectivePostprocessor, not {type(corrector).__name__}.")
+    if not isinstance(thresholds, Thresholds | None):
+        raise TypeError("thresholds= takes a Thresholds(correct=..., incorrect=...).")
+    if keep is True:
+        raise ValueError("keep= takes the path of a file for the grades, or False.")
+    if not (listed := read_cases(cases)):
+        raise ValueError("There are no cases to evaluate.")
+    for llm in filter(None, (generator, paraphraser)):
+        LLMCaller(llm)  # Refuses anything else now, rather than after the grading.
+    if generator is not None and not any(case.answers for case in listed):
+        raise ValueError("A generator is scored against accepted answers, and no case has any. Add `answers`.")
+    corrector = corrector or CorrectivePostprocessor(grader)
+    grader = corrector.grader
+    with keeping(grader, default_keep(grader) if keep is None else Path(keep) if keep else None) as kept:
+        if thresholds is not None:
+            kept = CachedGrader(grader) if kept is grader else kept
+            kept.thresholds = thresholds
+        loop = with_grader(corrector._loop, kept)
+        runs = tuple(run_case(loop, case) for case in progress(listed, "Correcting", show_progress))
+        _check_graded(runs)
+        shaken = stability or paraphraser is not None
+        return Evaluation(
+            grader=type(grader).__name__,
+            cases=len(runs),
+            figures=figures_of(runs, has_fallback=bool(loop.sources)),
+            ms=round(1000 * median(run.seconds for run in runs)),
+            ungraded=sum(run.correction.ungraded for run in runs),
+            passed_through=sum(run.correction.passed_through for run in runs),
+            reused=sum(run.correction.usage.grade_cache_hits > 0 for run in runs),
+            model_labelled=sum(case.labelled_by == "model" for case in listed),
+            warnings=dict(Counter(warning for run in runs for warning in run.correction.warnings).most_common(5)),
+            confusion=confusion(runs),
+            mistakes=worst(runs, max(mistakes, 0)),
+            curve=trade_off(runs),
+            groups=groups_of(runs),
+            stability=stability_of(loop, runs, paraphraser, seed=seed, show_progress=show_progress) if shaken else (),
+            answers=side_by_side(loop, runs, generator, show_progress=show_progress) if generator is not None else (),
+            runs=runs,
+        )
+
+
+def _check_graded(runs: tuple[Run, ...]) -> None:
+    failed = [run.correction for run in runs if run.correction.ungraded]
+    if failed and all(grade.score is None for run in runs for grade in run.correction.grades):
+        raise GradingError(f"No case could be graded, so there is nothing to measure. {' '.join(failed[0].warnings)}")

@@ -1,0 +1,46 @@
+import json
+
+import pytest
+
+from llama_index_crag.cli import main
+from tests.support.parts import BAD, GOOD, QUESTION
+
+
+@pytest.fixture
+def crag(tmp_path):
+    def run(*options, rows=((GOOD, True), (BAD, False)), question=QUESTION):
+        cases = [{"question": question, "answerable": label, "passages": [{"text": text}]} for text, label in rows]
+        (tmp_path / "c.jsonl").write_text("\n".join(map(json.dumps, cases)))
+        return main(["eval", str(tmp_path / "c.jsonl"), "--grader", "lexical", "--keep", str(tmp_path / "g"), *options])
+
+    return run
+
+
+def test_json_is_one_object(crag, capsys):
+    assert crag("--json", "--compare", "lexical", "--stability", "--fail-under", "auc=100") == 0
+    found = json.loads(capsys.readouterr().out)
+    assert (found["cases"], found["accuracy"], found["auc"]) == (2, 100, 100)
+    assert found["comparison"]["differences"][0]["wins"] == 0
+
+
+def test_a_low_or_undefined_figure_fails(crag, capsys):
+    assert crag("--json", "--fail-under", "0", rows=[(GOOD, True)]) == 1
+    assert json.loads(capsys.readouterr().out)["accuracy"] is None
+    assert crag("--fail-under", "80", "--thresholds", "1,0") == 1
+    assert "accuracy is 50.0" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("gate", ["0.8", "nan", "size=10", "101"])
+def test_a_gate_that_could_mislead_is_refused(crag, gate):
+    with pytest.raises(SystemExit, match="2"):
+        crag("--fail-under", gate)
+
+
+def test_case_text_stays_text(crag, capsys, tmp_path):
+    page = tmp_path / "page.html"
+    assert crag("--out", str(page), rows=[(BAD, True), (GOOD, False)], question=f"{QUESTION} <img>\x1b[2J") == 0
+    out, html = capsys.readouterr().out, page.read_text(encoding="utf-8")
+    assert "<img>" in out
+    assert "\x1b" not in out
+    assert "&lt;img&gt;" in html
+    assert "<svg" in html
