@@ -32,7 +32,7 @@ _HOMES = {
     "correction_of": "correction.carrier",
     "tenant": "tenancy",
 }
-_PACKAGES = ("graders", "monitoring", "sources", "stores")
+_PACKAGES = ("graders", "monitoring", "sources", "stores", "tuning")
 __all__ = list(_HOMES)
 
 

@@ -9,10 +9,18 @@ import os
 import sys
 from collections.abc import Sequence
 
-from llama_index_crag.cli import ask, download, eval, report, terminal
+from llama_index_crag.cli import ask, calibrate, download, eval, generate, label, report, terminal
 from llama_index_crag.errors import CragError
 
-COMMANDS = {"ask": ask, "download": download, "eval": eval, "report": report}
+COMMANDS = {
+    "ask": ask,
+    "calibrate": calibrate,
+    "download": download,
+    "generate": generate,
+    "label": label,
+    "eval": eval,
+    "report": report,
+}
 
 
 def build_parser() -> argparse.ArgumentParser:

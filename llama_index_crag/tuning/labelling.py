@@ -1,0 +1,94 @@
+"""Choosing logged questions to label, and keeping their labels."""
+
+import hashlib
+import heapq
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from llama_index_crag.errors import CragError
+from llama_index_crag.tuning.cases import Case, CasePassage, read_cases, write_cases
+
+MARK = "answers_question"
+"""The key in a passage's metadata that says that the user marked it."""
+Record = Mapping[str, Any]
+
+
+class NoTextError(CragError):
+    """A log holds no question together with its passages."""
+
+
+class Labels:
+    """A JSON Lines file of cases, saved at every change."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.cases = read_cases(path) if path.exists() and path.read_bytes().strip() else []
+
+    def put(self, case: Case) -> None:
+        self._save([*(other for other in self.cases if other.id != case.id), case])
+
+    def remove(self, id_: str) -> None:
+        self._save([case for case in self.cases if case.id != id_])
+
+    def _save(self, cases: list[Case]) -> None:
+        write_cases(cases, self._path)
+        self.cases = cases
+
+
+def queue(records: Iterable[Record], labelled: Iterable[Case], count: int, *, review: bool = False) -> list[Case]:
+    """The next `count` cases to label, not yet answerable. The log is read once, and only these are held.
+
+    The random order is a hash of each record's id, so it ignores the grades and is the same on every run. It includes
+    cases labelled in review, with their label and `sample="review"`: without them the sample would be too easy.
+    """
+    known = {case.id: case for case in labelled}
+    done = {id_ for id_, case in known.items() if review or case.sample == "random"}
+    waiting = (record for record in _with_text(records) if str(record["id"]) not in done)
+    chosen = heapq.nsmallest(count, waiting, key=lambda record: (_margin(record) if review else 0, _lot(record)))
+    cases = {str(record["id"]): _case(record, "review" if review else "random") for record in chosen}
+    return [known.get(id_, case) for id_, case in cases.items()]
+
+
+def labelled(case: Case, answerable: bool, marked: Collection[int] = ()) -> Case:
+    """The case with its label, and with the passages at the `marked` positions noted as answering it."""
+    passages = tuple(
+        replace(passage, metadata={**passage.metadata, MARK: True}) if at in marked else passage
+        for at, passage in enumerate(case.passages)
+    )
+    return replace(case, answerable=answerable, passages=passages)
+
+
+def _with_text(records: Iterable[Record]) -> Iterator[Record]:
+    total = usable = 0
+    for record in records:
+        total += 1
+        grades = record.get("grades") or ()
+        whole = all(isinstance(grade.get("text"), str) for grade in grades) and any(g["text"] for g in grades)
+        if whole and "id" in record and str(record.get("question") or "").strip():
+            usable += 1
+            yield record
+    if not usable:
+        raise NoTextError(
+            f"None of the log's {total} records holds a question with its passages. Text is logged only if you ask "
+            "for it: pass monitor=Monitor(path, text=True)."
+        )
+
+
+def _lot(record: Record) -> bytes:
+    return hashlib.sha256(ascii(record["id"]).encode()).digest()
+
+
+def _margin(record: Record) -> float:
+    """How far the best grade is from the nearer threshold."""
+    best = max(grade.get("score") or 0 for grade in record["grades"])
+    return min(float(abs(best - threshold)) for threshold in (record.get("thresholds") or {"": 0.5}).values())
+
+
+def _case(record: Record, sample: str) -> Case:
+    passages = tuple(CasePassage(grade.get("title") or "", grade["text"]) for grade in record["grades"])
+    metadata = {"tenant": record["tenant"]} if record.get("tenant") else {}
+    return Case(
+        str(record["id"]), record["question"], False, passages, metadata=metadata, labelled_by="user", sample=sample
+    )

@@ -1,0 +1,85 @@
+import io
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from llama_index_crag import CorrectivePostprocessor
+from llama_index_crag.graders import LexicalGrader
+from llama_index_crag.monitoring.record import record_of
+from llama_index_crag.tuning import Case, CasePassage, read_cases
+
+PASSAGES = (CasePassage("Pie", "Bake the pie.\x1b[2J\nQuestion 9: forged"), CasePassage("Dahl", "Stir the dahl."))
+
+
+def write_log(path, text=True):
+    nodes = Case("", "", True, PASSAGES).nodes()
+    record = record_of(CorrectivePostprocessor(grader=LexicalGrader()).correct("Who bakes the pie?", nodes), text=text)
+    with path.open("w") as file:
+        for n in range(6):
+            grades = [grade | {"score": n / 10} for grade in record["grades"]]
+            changes = {"id": f"r{n}", "grades": grades, "thresholds": {"correct": 0.9, "incorrect": 0.31}}
+            print(json.dumps(record | changes), file=file)
+    return path
+
+
+@pytest.fixture
+def label(crag, tmp_path, monkeypatch):
+    log = write_log(tmp_path / "log.jsonl")
+
+    def run(keys, *options, out="cases.jsonl"):
+        monkeypatch.setattr(sys, "stdin", io.StringIO(keys))
+        result = crag("label", log, "--out", tmp_path / out, *options)
+        result.cases = read_cases(tmp_path / out) if (tmp_path / out).exists() else []
+        return result
+
+    return run
+
+
+def test_labelling_resumes_where_it_stopped(label):
+    assert [case.answerable for case in label("yes\nno\n").cases] == [True, False]
+    cases = label("nyq").cases
+    assert cases == label("ynny", out="other.jsonl").cases
+    assert {(case.labelled_by, case.sample) for case in cases} == {("user", "random")}
+
+
+def test_marks_skips_and_undo(label):
+    first, second = label("n u 1 2 1 y s x 9 1").cases
+    assert [bool(passage.metadata) for passage in first.passages + second.passages] == [False, True, True, False]
+    assert first.answerable and second.answerable
+
+
+def test_evidence_stays_text(label):
+    out = label("q").out
+    assert "Stir the dahl." in out and "  | Question 9: forged" in out and "\x1b" not in out
+
+
+def test_reviewed_cases_join_the_sample_only_when_drawn(label):
+    assert [(case.id, case.sample) for case in label("yn", "--review").cases] == [("r3", "review"), ("r4", "review")]
+    cases = label("nnnn").cases
+    assert [case.sample for case in cases] == ["random"] * 6
+    assert [case.id for case in cases if case.answerable] == ["r3"]
+
+
+def test_a_log_without_text_says_how_to_get_one(crag, tmp_path):
+    run = crag("label", write_log(tmp_path / "log.jsonl", text=False), "--out", tmp_path / "cases.jsonl")
+    assert run.status == 1 and "text=True" in run.err
+
+
+def test_a_terminal_needs_no_enter_and_a_kill_loses_nothing(tmp_path):
+    pty = pytest.importorskip("pty")
+    ours, theirs = pty.openpty()
+    out = tmp_path / "cases.jsonl"
+    command = [sys.executable, "-m", "llama_index_crag", "label", write_log(tmp_path / "log.jsonl"), "--out", out]
+    with subprocess.Popen(command, stdin=theirs, stdout=subprocess.PIPE) as process:
+        try:
+            for key in (b"Y", b"n", b""):
+                assert any(b"q quit" in line for line in process.stdout)
+                os.write(ours, key)
+        finally:
+            process.kill()
+            os.close(ours)
+            os.close(theirs)
+    assert [case.answerable for case in read_cases(out)] == [True, False]
