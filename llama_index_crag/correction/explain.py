@@ -41,7 +41,7 @@ def _lines(c: Correction) -> Iterator[str]:
         yield from _hop(hop)
     every = [*c.grades, *(grade for hop in c.hops for grade in hop.grades)]
     kept, size = sum(g.kept for g in every), sum(g.size for g in every)
-    yield f"Kept:     {len(c.nodes)} of {len(every)} nodes, {kept:,} of {size:,} characters"
+    yield f"Kept:     {_kept(c)} of {len(every)} nodes, {kept:,} of {size:,} characters"
     yield f"Final:    {c.final_verdict.title()}{', refused' if c.refused else ', on web text' if c.from_web else ''}"
     for warning in c.warnings:
         yield f"Warning:  {warning}"
@@ -95,3 +95,7 @@ def _hop(hop: Hop) -> Iterator[str]:
 
 def _short(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def _kept(c: Correction) -> int:
+    return sum(grade.kept > 0 for grade in c.grades) if c.shadow else len(c.nodes)

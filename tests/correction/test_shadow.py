@@ -47,7 +47,7 @@ def test_the_correction_says_what_would_have_happened(call):
     shadow = CorrectivePostprocessor(WordGrader(), shadow=True)
     correction = correction_of(call(shadow, "postprocess_nodes", nodes(BAD), query_str=QUESTION))
     assert (correction.verdict, correction.refused, correction.grades[0].kept) == (Verdict.INCORRECT, True, 0)
-    assert "Shadow mode" in correction.explain()
+    assert "Shadow mode" in correction.explain() and "0 of 1 node" in correction.explain()
 
 
 def test_from_index_builds_a_shadow_corrector(tmp_path):
