@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import exp, lgamma
+from itertools import accumulate
+from math import exp, lgamma, sqrt
 
 from llama_index_crag.monitoring.report.queries import AMBIGUOUS, INCORRECT, KINDS, STALE
 from llama_index_crag.monitoring.report.timeline import Timeline
@@ -31,19 +32,32 @@ def rises(timeline: Timeline) -> list[Rise]:
     found = []
     for kind in _WATCHED:
         shares = [(timeline.periods[hour][kind], sum(timeline.periods[hour])) for hour in hours]
-        candidates = []
-        for window in windows:
-            (old, old_total), (new, new_total) = _pooled(shares[:-window]), _pooled(shares[-window:])
-            if new / new_total - old / old_total < _LEAST_RISE:
-                continue
-            spread = _dispersion(shares[:-window], window)
-            chance = _fisher(*(round(count / spread) for count in (new, new_total - new, old, old_total - old)))
-            if chance * len(windows) * len(_WATCHED) < _FALSE_ALARMS:
-                since = timeline.label(hours[-window])
-                candidates.append((chance, Rise(KINDS[kind], since, old / old_total, new / new_total, new_total)))
-        if candidates:
-            found.append(min(candidates, key=lambda candidate: candidate[0])[1])
+        if any(_chance(shares, window) * len(windows) * len(_WATCHED) < _FALSE_ALARMS for window in windows):
+            start = _step(shares)
+            (old, old_total), (new, new_total) = _pooled(shares[:start]), _pooled(shares[start:])
+            found.append(Rise(KINDS[kind], timeline.label(hours[start]), old / old_total, new / new_total, new_total))
     return found
+
+
+def _chance(shares: Sequence[_Share], window: int) -> float:
+    """That the last `window` periods would be this far above the rest without a change."""
+    (old, old_total), (new, new_total) = _pooled(shares[:-window]), _pooled(shares[-window:])
+    if new / new_total - old / old_total < _LEAST_RISE:
+        return 1
+    spread = _dispersion(shares[:-window], window)
+    return _fisher(*(round(count / spread) for count in (new, new_total - new, old, old_total - old)))
+
+
+def _step(shares: Sequence[_Share]) -> int:
+    """The period at which one step up fits best."""
+    hits, total = _pooled(shares)
+    earlier = list(accumulate(shares, lambda one, other: _pooled((one, other))))
+
+    def score(start: int) -> float:
+        old, old_total = earlier[start - 1]
+        return (old_total * hits / total - old) / sqrt(old_total * (total - old_total))
+
+    return max(range(1, len(shares)), key=score)
 
 
 def _pooled(shares: Sequence[_Share]) -> _Share:

@@ -43,10 +43,10 @@ def _headline(tally: Tally) -> Iterator[Section]:
     yield Figures(
         {
             "Requests": f"{tally.requests:,}",
-            "Answered by your documents": f"{tally.kinds[CORRECT] / graded:.0%}" if graded else "–",
+            "Covered by documents": f"{tally.kinds[CORRECT] / graded:.0%}" if graded else "–",
             "Refused": f"{tally.refused / tally.requests:.0%}",
             "Fallback searches": f"{tally.searches:,}",
-            "Median time to correct": f"{tally.seconds('', 0.5) * 1000:,.0f} ms",
+            "Median time added": f"{tally.seconds('', 0.5) * 1000:,.0f} ms",
         }
     )
     for warning in warnings_of(tally):

@@ -31,7 +31,7 @@ def test_a_topic_left_out_of_the_corpus_comes_first(tmp_path, monkeypatch):
             question: record_of(corrector.correct(question, retriever.retrieve(question)), text=True)
             for question in {*LEFT_OUT, *COVERED, *STRAY, "Thanks!"}
         }
-    asked = [*STRAY, *(COVERED + ["Thanks!"]) * 10, *LEFT_OUT]
+    asked = [*STRAY, *[*COVERED, "Thanks!"] * 10, *LEFT_OUT]
     first, *rest = write_report(write_log(tmp_path, map(records.get, asked)), tmp_path / "page.html").topics
     assert first.name == "Lemon tart"
     assert set(first.questions) <= set(LEFT_OUT)
