@@ -62,6 +62,12 @@ def gains(suite, repeats):
     return row
 
 
+def shifted(suite, logits):
+    """The same cases with every score lower, as in a domain that the defaults do not suit."""
+    odds = suite.best * np.exp(-logits)
+    return Outcomes(suite.answerable, odds / (odds + 1 - suite.best), suite.ungraded)
+
+
 def cascade(firsts, cases, repeats):
     llm = Outcomes.of(firsts.answerable, [[float(case["recorded"]["gpt-4"])] for case in cases])
     targets, scale, nested, rows = Targets(max_escalated=0.35), GRADER.thresholds, nested_bands(GRADER), []
@@ -92,6 +98,8 @@ def main():
     print_table("cascade", {"nomiracl-en": cascade(suites["nomiracl-en"], recorded, args.splits)})
     print_table("% of splits", {name: bounds(suite, args.splits) for name, suite in suites.items()})
     print_table("accuracy", {name: gains(suite, args.splits) for name, suite in suites.items()})
+    lower = {name: gains(shifted(suite, 2), args.splits) for name, suite in suites.items()}
+    print_table("accuracy, scores 2 logits lower", lower)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,8 @@ from llama_index_crag.verdict import Thresholds
 _PRECISION_RANKS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.75, 0.9)
 _MAX_CANDIDATES = 1000
 _BLUR = 0.5
+_CAUTION = 1.0
+"""Standard errors that a move away from the default threshold has to earn."""
 
 
 def choose_cuts(seen: Outcomes, targets: Targets, default: Thresholds) -> Thresholds:
@@ -66,8 +68,13 @@ def most_accurate(seen: Outcomes, candidates: Floats, default: float) -> float:
     gains, best = np.where(seen.answerable, seen.shares, -seen.shares)[scored], seen.best[scored]
     logits = np.array([logit(score) for score in best])
     width = 2 * max(_BLUR * logits.std() * len(logits) ** -0.2, 1e-9)
-    merits = [gains @ ((best >= cut) + 0.5 + 0.5 * np.tanh((logits - logit(cut)) / width)) for cut in candidates]
-    return float(candidates[np.argmax(merits)])
+
+    def merit(cut: float) -> float:
+        correct, blurred = best >= cut, 0.5 + 0.5 * np.tanh((logits - logit(cut)) / width)
+        changed = gains[correct != (best >= candidates[0])]
+        return float(gains @ (correct + blurred) / 2 - _CAUTION * math.sqrt(changed @ changed))
+
+    return float(max(candidates, key=merit))
 
 
 def _precise(seen: Outcomes, target: float, risk: float, floor: float) -> Floats:

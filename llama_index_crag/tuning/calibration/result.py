@@ -83,6 +83,10 @@ class Calibration:
             draft.unlink(missing_ok=True)
 
     def summary(self) -> str:
+        rates = [f"  {name:<20}{old:>7}{new:>8}" for name, old, new in self.comparison()]
+        return "\n".join([*self.promises(), "On these cases, before and after:", *rates, *self.notes()])
+
+    def promises(self) -> list[str]:
         fit, seen = self.fit, self.fit.evidence
         cases = seen.answerable + seen.unanswerable
         bounds = ", ".join(f"{name}={share:g}" for name, share in fit.targets.asked.items())
@@ -94,8 +98,12 @@ class Calibration:
         if fit.band and seen.escalated is not None:
             low, high = fit.band
             lines.append(f"The second grader gets first scores from {low:.3f} to {high:.3f}: {seen.escalated:.0%}.")
-        lines.append("On these cases, before and after:")
-        lines += [f"  {name:<20}{old:>7}{new:>8}" for name, old, new in self.comparison()]
+        return lines
+
+    def notes(self) -> list[str]:
+        """The limits of the promises."""
+        fit, seen = self.fit, self.fit.evidence
+        cases = seen.answerable + seen.unanswerable
         notes = {
             f"Confidence is fitted for traffic in which {seen.answerable / cases:.0%} is answerable.": (
                 fit.curve != Curve()
@@ -107,7 +115,7 @@ class Calibration:
             f"{seen.model_labelled} cases are model-labelled: the bounds cover such questions and labels only, "
             "not your users' questions.": seen.model_labelled,
         }
-        return "\n".join([*lines, *(note for note, applies in notes.items() if applies)])
+        return [note for note, applies in notes.items() if applies]
 
     def comparison(self) -> list[tuple[str, str, str]]:
         """Each rate's name, and its percentage before and after."""

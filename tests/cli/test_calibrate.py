@@ -1,0 +1,51 @@
+import json
+
+import pytest
+
+from tests.support.servers import FakeOpenAI
+
+QUESTION = "How long can the lentil dahl be frozen for?"
+
+
+@pytest.fixture
+def cases(tmp_path, monkeypatch):
+    monkeypatch.setattr("llama_index_crag.tuning.grading.cache_dir", lambda: tmp_path)
+    rows = [
+        {"question": f"How long can {dish} be frozen for?", "answerable": yes, "passages": [{"text": text}]}
+        for dish in ("soup", "stew", "curry", "bread", "chilli", "lasagne")
+        for yes, text in ((True, f"Our {dish} can be frozen for two months."), (False, "We deliver on Mondays."))
+    ]
+    path = tmp_path / "cases.jsonl"
+    path.write_text("\n".join(map(json.dumps, rows)))
+    return path
+
+
+def test_a_calibration_is_saved_and_used_by_ask(crag, cases, tmp_path):
+    out, page = tmp_path / "c.json", tmp_path / "c.html"
+    run = crag("calibrate", cases, "--max-false-correct", "0.5", "--out", out, "--out-html", page, "--json")
+    assert run.status == 0, run.err
+    assert run.json["identity"]["models"] == ["cross-encoder/ms-marco-MiniLM-L6-v2", "deepset/tinyroberta-squad2"]
+    assert "<svg" in page.read_text(encoding="utf-8")
+    asked = crag("ask", "meals", QUESTION, "--calibration", out, "--json")
+    assert asked.json["correction"]["thresholds"] == run.json["thresholds"]
+    with FakeOpenAI("Three months.") as server:
+        written = crag("ask", "meals", QUESTION, "--calibration", out, "--json", "--api-base", server.url)
+    assert written.json["model"]
+    assert written.json["correction"]["thresholds"] == run.json["thresholds"]
+    other = crag("ask", "meals", QUESTION, "--calibration", out, "--grader", "lexical")
+    assert other.status == 1
+    assert "do not hold for LexicalGrader" in other.err
+
+
+def test_another_file_is_never_overwritten(crag, cases):
+    before = cases.read_text()
+    for option in ("--out", "--out-html"):
+        assert crag("calibrate", cases, option, cases).status == 1
+    assert cases.read_text() == before
+
+
+def test_too_few_cases_save_nothing(crag, cases, tmp_path):
+    run = crag("calibrate", cases, "--max-discarded", "0.1", "--grader", "lexical", "--out", tmp_path / "c.json")
+    assert run.status == 1
+    assert "at least 29 answerable" in run.err
+    assert not (tmp_path / "c.json").exists()
