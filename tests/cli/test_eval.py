@@ -3,13 +3,18 @@ import json
 import pytest
 
 from llama_index_crag.cli import main
+from tests.support.llms import script
 from tests.support.parts import BAD, GOOD, QUESTION
+from tests.support.servers import FakeOpenAI
 
 
 @pytest.fixture
 def crag(tmp_path):
     def run(*options, rows=((GOOD, True), (BAD, False)), question=QUESTION):
-        cases = [{"question": question, "answerable": label, "passages": [{"text": text}]} for text, label in rows]
+        cases = [
+            {"question": question, "answerable": label, "passages": [{"text": text}], "answers": ["oil"]}
+            for text, label in rows
+        ]
         (tmp_path / "c.jsonl").write_text("\n".join(map(json.dumps, cases)))
         return main(["eval", str(tmp_path / "c.jsonl"), "--grader", "lexical", "--keep", str(tmp_path / "g"), *options])
 
@@ -44,3 +49,15 @@ def test_case_text_stays_text(crag, capsys, tmp_path):
     assert "\x1b" not in out
     assert "&lt;img&gt;" in html
     assert "<svg" in html
+
+
+def test_answers_and_a_prompt_variant_through_a_real_client(crag, capsys, tmp_path):
+    (tmp_path / "strict.txt").write_text("Be strict about allergens.", encoding="utf-16")
+    reply = script("sesame", answer="Sesame oil.")
+    with FakeOpenAI(lambda request: reply(request.prompt)) as server:
+        options = ("--api-base", server.url, "--compare-prompt", str(tmp_path / "strict.txt"))
+        assert crag("--json", "--answers", *options) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert [(a["system"], a["refused"]) for a in found["answers"][:2]] == [("plain", 0), ("corrective", 50)]
+    assert [e["accuracy"] for e in found["comparison"]["evaluations"].values()] == [100, 100]
+    assert sum("Be strict about allergens." in prompt for prompt in server.prompts) == 2

@@ -5,7 +5,7 @@ import pytest
 
 from llama_index_crag import CorrectivePostprocessor
 from llama_index_crag.errors import GradingError
-from llama_index_crag.graders import Grade, Grader, LLMGrader, Thresholds
+from llama_index_crag.graders import CascadeGrader, Grade, Grader, LLMGrader, Thresholds
 from llama_index_crag.tuning import compare, evaluate
 from llama_index_crag.tuning.evaluation import chance
 from tests.support.llms import ScriptedLLM, script
@@ -134,3 +134,12 @@ def test_exact_tests_match_counting():
     assert chance.mcnemar([1] * 5 + [-1], []) == pytest.approx(14 / 64)
     assert chance.excess([(8, 4, 4)], 3) == pytest.approx(17 / 70)
     assert chance.holm([0.04, 0.01, 0.03]) == pytest.approx([0.06, 0.03, 0.06])
+
+
+def test_a_model_that_will_not_load_is_an_error_even_behind_a_working_grader():
+    class Unloadable(BrokenGrader):
+        def warmup(self):
+            raise OSError("no such model")
+
+    with pytest.raises(OSError, match="no such model"):
+        evaluate(MIXED, grader=CascadeGrader(Unloadable(), WordGrader()))

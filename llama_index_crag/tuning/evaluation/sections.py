@@ -16,7 +16,8 @@ def sections_of(result: Evaluation, comparison: Comparison | None = None) -> Ite
     yield from (Text(caution, warning=True) for caution in cautions(result))
     figures = [(name, f.value, f"{f.low} to {f.high}", MEANINGS[name]) for name, f in result.figures.items() if f]
     yield Table(("figure", "percent", "95% interval", "meaning"), figures, "Figures")
-    yield Table(("", *Verdict), [(label, *row.values()) for label, row in result.confusion.items()], "Verdicts")
+    counts = [(label, *map(str, row.values())) for label, row in result.confusion.items()]
+    yield Table(("", *Verdict), counts, "Verdicts")
     if comparison:
         yield from _comparison(comparison)
     if result.curve:
