@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import astuple, fields
 
-from llama_index_crag.monitoring.report.sections import LineChart, Section, Table, Text
+from llama_index_crag.monitoring.report.sections import Cell, LineChart, Section, Table, Text
 from llama_index_crag.tuning.evaluation.answers import Answers
 from llama_index_crag.tuning.evaluation.comparing import Comparison
 from llama_index_crag.tuning.evaluation.evaluating import Evaluation
@@ -16,7 +16,7 @@ def sections_of(result: Evaluation, comparison: Comparison | None = None) -> Ite
     yield from (Text(caution, warning=True) for caution in cautions(result))
     figures = [(name, f.value, f"{f.low} to {f.high}", MEANINGS[name]) for name, f in result.figures.items() if f]
     yield Table(("figure", "percent", "95% interval", "meaning"), figures, "Figures")
-    counts = [(label, *map(str, row.values())) for label, row in result.confusion.items()]
+    counts: list[list[Cell]] = [[label, *row.values()] for label, row in result.confusion.items()]
     yield Table(("", *Verdict), counts, "Verdicts")
     if comparison:
         yield from _comparison(comparison)
