@@ -7,7 +7,8 @@ from llama_index_crag.tuning import read_cases
 from tests.support.servers import FakeOpenAI
 
 
-def writer(prompt):
+def writer(request):
+    prompt = request.prompt
     title, price = re.search(r"<title>(.*)</title>", prompt)[1], re.search(r"\d+ g|£4.50", prompt)[0]
     return json.dumps({"question": f"How much is the {title}?", "answer": price})
 

@@ -14,7 +14,8 @@ def test_only_labels_that_follow_from_a_case_are_exported(tmp_path):
         {"question": "Why?", "answerable": False, "passages": ["No.", "No."]},
         UNMARKED,
     ]
-    assert export_pairs(cases, path := tmp_path / "pairs.jsonl") == 3
+    path = tmp_path / "pairs.jsonl"
+    assert export_pairs(cases, path) == 3
     rows = [json.loads(line) for line in path.read_text().splitlines()]
     assert list(rows[0]) == ["query", "passage", "label"]  # The trainer goes by the order of the columns.
     assert [[*row.values()] for row in rows] == [["When?", "Pie. Fridays.", 1], ["When?", "No.", 0], ["Why?", "No.", 0]]

@@ -9,7 +9,8 @@ _YES = (
 )
 _NO = (
     "false f no n unanswerable ✗ ✘ ❌ falsch nein faux non falso não nao onwaar nee falskt falsk usann nej nei "
-    "epätosi ei fałsz nie nepravda ne hamis nem yanlış yanliş hayır hayir ложь нет ні ψευδές ψευδεσ όχι いいえ 否 아니요 لا"
+    "epätosi ei fałsz nie nepravda ne hamis nem yanlış yanliş hayır hayir ложь нет ні "
+    "ψευδές όχι いいえ 否 아니요 لا"
 )
 _WORDS = {word.casefold(): value for words, value in ((_YES, True), (_NO, False)) for word in words.split()}
 _NUMBER = re.compile(r"([01])([.,]0+)?")
