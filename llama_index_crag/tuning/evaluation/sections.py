@@ -14,7 +14,9 @@ from llama_index_crag.verdict import Verdict
 def sections_of(result: Evaluation, comparison: Comparison | None = None) -> Iterator[Section]:
     yield Text(f"{result.cases} cases, {result.grader}, median {result.ms} ms. Kept grades reused for {result.reused}.")
     yield from (Text(caution, warning=True) for caution in cautions(result))
-    figures = [(name, f.value, f"{f.low} to {f.high}", MEANINGS[name]) for name, f in result.figures.items() if f]
+    figures: list[list[Cell]] = [
+        [name, f.value, f"{f.low} to {f.high}", MEANINGS[name]] for name, f in result.figures.items() if f
+    ]
     yield Table(("figure", "percent", "95% interval", "meaning"), figures, "Figures")
     counts: list[list[Cell]] = [[label, *row.values()] for label, row in result.confusion.items()]
     yield Table(("", *Verdict), counts, "Verdicts")
@@ -29,7 +31,8 @@ def sections_of(result: Evaluation, comparison: Comparison | None = None) -> Ite
         yield Table(("by", "group", "cases", "% right", "% expected", "p"), spots, "Blind spots")
     else:
         yield Text(f"None beyond chance, of {len(result.groups)} groups tested.", "Blind spots")
-    if rows := [(s.change, s.cases, _ranged(s.same), *astuple(s)[3:]) for s in result.stability]:
+    rows: list[list[Cell]] = [[s.change, s.cases, _ranged(s.same), *astuple(s)[3:]] for s in result.stability]
+    if rows:
         yield Table(("change", "cases", "% same", "turned wrong", "turned right", "ungraded"), rows, "Stability")
     if mistakes := [
         (m.id, "yes" if m.answerable else "no", m.verdict, round(m.confidence, 2), m.question, m.reason)
