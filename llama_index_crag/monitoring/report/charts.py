@@ -1,7 +1,6 @@
 """Charts as inline SVG without scripts, drawn by pygal."""
 
 from typing import Any
-from xml.etree import ElementTree
 
 from llama_index_crag.extras import require
 from llama_index_crag.monitoring.report.markup import printable
@@ -12,7 +11,9 @@ _AXIS_LABELS = 7
 
 
 def line_chart(chart: LineChart) -> str:
-    drawing = _drawing("XY", height=420, x_title=printable(chart.x_label), y_title=printable(chart.y_label))
+    drawing = _drawing(
+        "XY", height=440, margin_bottom=45, x_title=printable(chart.x_label), y_title=printable(chart.y_label)
+    )
     for name, points in chart.series.items():
         drawing.add(printable(name), [(float(x), float(y)) for x, y in points], dots_size=6 if len(points) == 1 else 2)
     return _svg(drawing)
@@ -63,4 +64,4 @@ def _svg(drawing: Any) -> str:
             # pygal's data for its tooltip script, and its comments.
             if not isinstance(child.tag, str) or child.tag in ("script", "desc", "title"):
                 parent.remove(child)
-    return ElementTree.tostring(root, encoding="unicode")
+    return str(require("pygal.etree", "cli").etree.tostring(root, encoding="unicode"))  # lxml, if it is installed.
