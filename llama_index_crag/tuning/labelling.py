@@ -72,7 +72,7 @@ def _with_text(records: Iterable[Record]) -> Iterator[Record]:
     if not usable:
         raise NoTextError(
             f"None of the log's {total} records holds a question with its passages. Text is logged only if you ask "
-            "for it: pass monitor=Monitor(path, text=True)."
+            "for it: pass monitor=Monitor(path, text=True), or use crag ask --log FILE --log-text."
         )
 
 
