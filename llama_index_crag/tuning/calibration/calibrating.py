@@ -129,9 +129,9 @@ def _cascade(
     firsts = _outcomes(cases, rows, scoring)
     limit = targets.asked["max_escalated"]
     bands = within_bound(nested_bands(cascade.first), firsts[choosing], limit, targets.risk_each)
-    places = np.flatnonzero(escalated(firsts, bands[-1]))
+    places = np.flatnonzero(escalated(firsts, bands[-1])).tolist()
     again = dict(zip(places, grade(with_band(cascade, bands[-1]), [cases[i] for i in places]), strict=True))
-    settled = _outcomes(cases, [again.get(np.intp(i), row) for i, row in enumerate(rows)], scoring)
+    settled = _outcomes(cases, [again.get(i, row) for i, row in enumerate(rows)], scoring)
     band = best_band(bands, firsts[choosing], settled[choosing], cascade.thresholds)
     return band, firsts, firsts.where(escalated(firsts, band), settled)
 
