@@ -136,6 +136,12 @@ def test_a_harmful_second_grader_is_hardly_asked():
     assert calibrate(cases, grader=CascadeGrader(Reads(), Reads(1)), max_escalated=0.5).fit.evidence.escalated < 0.05
 
 
+@pytest.mark.parametrize("bounds", [{"max_escalated": 0.35}, BOUNDS])
+def test_a_second_grader_that_is_down_is_an_error(bounds):
+    with pytest.raises(CalibrationError, match="second grader failed"):
+        calibrate(drawn(120), grader=CascadeGrader(Reads(), Reads(5)), **bounds)
+
+
 class Signals(LocalGrader):
     """The local grader's weights on given signals."""
 

@@ -69,7 +69,7 @@ def calibrate(
     aside = _set_aside(drawn, targets, isinstance(inner, LocalGrader))
     base.warmup()
 
-    grade = partial(grade_cases, keep=keep, show_progress=show_progress)
+    grade = partial(_grade, keep=keep, show_progress=show_progress)
     scoring, band, share = Scoring(base.thresholds), None, None
     if isinstance(inner, CascadeGrader) and max_escalated is not None:
         band, before, seen = _cascade(inner, drawn, aside if aside.any() else ~aside, targets, grade)
@@ -94,6 +94,16 @@ def calibrate(
     steps = np.unique(np.quantile(seen.best[seen.best >= 0], np.linspace(0, 1, 101)))
     fit = Fit(Identity.of(base), targets, scoring, cuts, fit_curve(seen), band, evidence)
     return fit.onto(base, tuple(seen.rates(Thresholds(step, step)) for step in steps))
+
+
+def _grade(grader: Grader, cases: Sequence[Case], **options: Any) -> Rows:
+    """Bounds found while a cascade's second grader is down would not hold once it is back."""
+    rows = grade_cases(grader, cases, **options)
+    if isinstance(uncached(grader), CascadeGrader):
+        stood = [row[0].warning for row in rows if row and all(g.warning and not g.thresholds for g in row)]
+        if len(stood) > sum(any(g.thresholds for g in row) for row in rows):
+            raise CalibrationError(f"Most calls of the second grader failed. Mend it and calibrate again. {stood[0]}")
+    return rows
 
 
 def _set_aside(cases: Sequence[Case], targets: Targets, local: bool) -> Flags:

@@ -108,6 +108,7 @@ class Calibration:
             f"Confidence is fitted for traffic in which {seen.answerable / cases:.0%} is answerable.": (
                 fit.curve != Curve()
             ),
+            '"Before" is the first grader alone.': fit.band,
             "The grader's weights were refitted.": fit.scoring.weights,
             f"{seen.set_aside} more cases were set aside for fitting, and are not counted above.": seen.set_aside,
             f"{seen.review} cases were not drawn at random, and count for no bound.": seen.review,
