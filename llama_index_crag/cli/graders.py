@@ -36,8 +36,10 @@ def preset(name: str, llm: "LLM | None") -> "Grader":
 
     if name == "lexical":
         return LexicalGrader()
-    if name in ("small", "multilingual", "local"):
-        return {"small": LocalGrader.small, "multilingual": LocalGrader.multilingual}.get(name, LocalGrader)()
+    if name == "local":
+        return LocalGrader()
+    if name in ("small", "multilingual"):
+        return LocalGrader.small() if name == "small" else LocalGrader.multilingual()
     if llm is None:
         raise CragError(f"The {name} grader needs an LLM: set OPENAI_API_KEY, or pass --api-base.")
     return LLMGrader(llm) if name == "llm" else CascadeGrader(LocalGrader(), LLMGrader(llm))
