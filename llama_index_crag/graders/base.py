@@ -9,7 +9,7 @@ from llama_index.core.schema import NodeWithScore
 
 from llama_index_crag import threads
 from llama_index_crag.calls import AWAITING, BLOCKING, finish
-from llama_index_crag.graders.versions import release
+from llama_index_crag.graders.versions import RULES
 from llama_index_crag.nodes import Span
 from llama_index_crag.stores.base import digest
 from llama_index_crag.strips import Passage, score_by_overlap
@@ -63,7 +63,7 @@ class Grader(ABC):
         if "version" in vars(self):
             return str(vars(self)["version"])
         kind = type(self)
-        return f"{kind.__name__}-{digest(kind.__module__, release(), self.thresholds, self._version_parts())}"
+        return f"{kind.__name__}-{digest(kind.__module__, RULES, self.thresholds, self._version_parts())}"
 
     @version.setter
     def version(self, version: str) -> None:

@@ -1,21 +1,14 @@
 """What goes into a grader's version."""
 
-from functools import cache
-from importlib import metadata
+RULES = 1
+"""Raise it when a built-in grader's scores change in a way that its settings do not show.
 
+That, like new shipped weights, makes users' calibrations foreign, so it needs a migration in `load_calibration`.
+"""
 _SETTINGS = (
     *("model", "model_name", "model_id", "model_path", "engine", "api_base", "base_url", "azure_endpoint"),
     *("temperature", "reasoning_effort", "system_prompt", "max_tokens"),
 )
-
-
-@cache
-def release() -> str:
-    """This package's version: a release may change the rules of any grader."""
-    try:
-        return metadata.version("llama-index-crag")
-    except metadata.PackageNotFoundError:
-        return ""
 
 
 def settings_of(part: object) -> dict[str, object]:

@@ -15,7 +15,7 @@ def load_calibration(path: str | os.PathLike[str], grader: Grader | None = None)
     fit = read(path)
     base = _built_in(fit.identity) if grader is None else uncalibrated(grader)
     if (given := Identity.of(base)).version != fit.identity.version:
-        other = "other settings, models or another release" if str(given) == str(fit.identity) else str(given)
+        other = "other settings or models" if str(given) == str(fit.identity) else str(given)
         raise CalibrationError(
             f"{path} was made for {fit.identity}, and its bounds do not hold for {other}. "
             "Use the grader that was calibrated, or calibrate again."
