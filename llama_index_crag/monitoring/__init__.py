@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from llama_index_crag.monitoring.log import read_log as read_log
     from llama_index_crag.monitoring.metrics import Metrics as Metrics
     from llama_index_crag.monitoring.monitor import Monitor as Monitor
+    from llama_index_crag.monitoring.report.writing import write_report as write_report
 
 # Names load at first use, so that reading a log does not import LlamaIndex.
 _HOMES = {
@@ -17,6 +18,7 @@ _HOMES = {
     "Metrics": "metrics",
     "Monitor": "monitor",
     "read_log": "log",
+    "write_report": "report.writing",
 }
 __all__ = list(_HOMES)
 

@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from copy import copy
 from functools import partial
 from pathlib import Path
 from types import FunctionType
@@ -23,6 +24,7 @@ from llama_index_crag.folders import cache_dir
 from llama_index_crag.graders import CachedGrader, Grade, Grader
 from llama_index_crag.graders.asking import AT_ONCE
 from llama_index_crag.graders.cached import read
+from llama_index_crag.graders.calibrated import CalibratedGrader
 from llama_index_crag.llm import LLMCaller
 from llama_index_crag.stores import SQLiteStore
 
@@ -78,7 +80,13 @@ def keeping(grader: Grader, keep: Path | None) -> Iterator[Grader]:
         return
     with closing(SQLiteStore(keep, _MAX_SETS, timeout=30)) as store:
         store.set("kept", "1", _TTL)
-        yield KeptGrader(grader, store, _TTL)
+        if type(grader) is CalibratedGrader:
+            # A calibration only rescales grades, so every calibration of a grader shares that grader's.
+            calibrated = copy(grader)
+            calibrated.base = KeptGrader(grader.base, store, _TTL)
+            yield calibrated
+        else:
+            yield KeptGrader(grader, store, _TTL)
 
 
 def default_keep(grader: Grader) -> Path | None:

@@ -61,14 +61,20 @@ def labelled(case: Case, answerable: bool, marked: Collection[int] = ()) -> Case
 
 
 def _with_text(records: Iterable[Record]) -> Iterator[Record]:
-    total = usable = 0
+    """Queries that raised or were abandoned are left out."""
+    total = failed = usable = 0
     for record in records:
         total += 1
+        if record.get("failure"):
+            failed += 1
+            continue
         grades = record.get("grades") or ()
         whole = all(isinstance(grade.get("text"), str) for grade in grades) and any(g["text"] for g in grades)
         if whole and "id" in record and str(record.get("question") or "").strip():
             usable += 1
             yield record
+    if failed and failed == total:
+        raise NoTextError(f"All of the log's {total} queries failed or were abandoned. Log some that finish.")
     if not usable:
         raise NoTextError(
             f"None of the log's {total} records holds a question with its passages. Text is logged only if you ask "

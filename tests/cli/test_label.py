@@ -83,3 +83,13 @@ def test_a_terminal_needs_no_enter_and_a_kill_loses_nothing(tmp_path):
             os.close(ours)
             os.close(theirs)
     assert [case.answerable for case in read_cases(out)] == [True, False]
+
+
+@pytest.mark.parametrize("options", [(), ("--review",)])
+def test_failed_queries_are_not_offered(label, tmp_path, options):
+    log = tmp_path / "log.jsonl"
+    log.write_text(log.read_text().replace('"failure": ""', '"failure": "TimeoutError"', 4))
+    assert sorted(case.id for case in label("yyyyyy", *options).cases) == ["r4", "r5"]
+    log.write_text(log.read_text().replace('"failure": ""', '"failure": "abandoned"'))
+    run = label("y", *options)
+    assert run.status == 1 and "failed or were abandoned" in run.err

@@ -104,6 +104,12 @@ def test_a_blind_spot_is_flagged_and_noise_is_not():
     assert not flagged & {("team", "hr"), ("coin", "a"), ("coin", "b")}
 
 
+def test_the_tie_between_generated_cases_is_no_group():
+    cases = [case(GOOD, i % 2 == 0, metadata={"pair": i // 2, "shelf": i // 2}) for i in range(30)]
+    tested = {group.by for group in evaluate(cases, grader=WordGrader()).groups}
+    assert "shelf" in tested and "pair" not in tested
+
+
 def test_a_group_is_not_flagged_for_its_mix_of_labels():
     cases = [case(GOOD, label, metadata={"team": str(label)}) for label in (True, False) * 20]
     result = evaluate(cases, grader=WordGrader())

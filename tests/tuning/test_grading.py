@@ -1,8 +1,10 @@
 from pathlib import Path
 
 from llama_index_crag.graders import CascadeGrader, Grade, LexicalGrader, LLMGrader
-from llama_index_crag.tuning.cases import read_cases
+from llama_index_crag.graders.calibrated import CalibratedGrader, Curve, Scoring
+from llama_index_crag.tuning.cases import Case, CasePassage, read_cases
 from llama_index_crag.tuning.grading import default_keep, grade_cases, read_entry
+from llama_index_crag.verdict import Thresholds
 from tests.support.llms import ScriptedLLM
 from tests.support.parts import BAD, GOOD, QUESTION, WordGrader
 
@@ -37,3 +39,20 @@ def test_the_first_format_still_reads():
     text = (Path(__file__).parents[1] / "samples" / "kept-grades-1.json").read_text()
     assert read_entry(text) == ([Grade(0.9, "has sesame", picks=((0, 29),))], {"llm_calls": 1, "kept_seconds": 0.25})
     assert read_entry(text.replace('"version": 1', '"version": 2')) is read_entry(text[:40]) is None
+
+
+def test_a_calibrated_grader_rescales_the_kept_grades_of_its_base(tmp_path):
+    class Counting(LexicalGrader):
+        runs = 0
+
+        def grade(self, question, nodes):
+            Counting.runs += 1
+            return super().grade(question, nodes)
+
+    cases = [Case("1", "Who bakes the fish pie?", True, (CasePassage("Pie", "Bake the pie."),))]
+    base = Counting()
+    calibrated = CalibratedGrader(base, Scoring(base.thresholds), Thresholds(0.9, 0.1), Curve(2, -1))
+    plain = grade_cases(base, cases, keep=tmp_path / "kept")
+    reused = grade_cases(calibrated, cases, keep=tmp_path / "kept")
+    assert Counting.runs == 1 and calibrated.base is base
+    assert reused == grade_cases(calibrated, cases) != plain

@@ -29,7 +29,7 @@ class Query(NamedTuple):
     """Since the start of the calendar, a Monday."""
     tenant: str
     kind: int | None
-    """A place in KINDS, or None for a request that passed through or could not be graded."""
+    """A place in KINDS, or None for a request that passed through, failed or could not be graded."""
     refused: bool
     shadow: bool
     question: str
@@ -48,7 +48,8 @@ def query_of(record: Mapping[str, Any]) -> Query | None:
     try:
         time = datetime.fromisoformat(record["time"])
         time = time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
-        graded = not record.get("ungraded") and record.get("request", "fact") in _GRADED_REQUESTS
+        failed = bool(record.get("failure"))
+        graded = not (failed or record.get("ungraded")) and record.get("request", "fact") in _GRADED_REQUESTS
         hops, usage, tenant = record.get("hops") or (), record.get("usage") or {}, record.get("tenant")
         urls = (g.get("url") or "" for hop in hops for g in hop.get("grades", ()) if g.get("verdict") == "correct")
         timings = {"": _amount(record["seconds"])}
@@ -60,7 +61,7 @@ def query_of(record: Mapping[str, Any]) -> Query | None:
             hour=(time - _EPOCH).days * 24 + time.hour,
             tenant="" if tenant is None else str(tenant),
             kind=None if not graded else STALE if record.get("stale") else _VERDICTS[record["verdict"]],
-            refused=bool(record.get("refused")),
+            refused=bool(record.get("refused")) and not failed,
             shadow=bool(record.get("shadow")),
             question=_short(record.get("question") or ""),
             pages=tuple(dict.fromkeys(url for url in urls if len(url) <= _LONGEST_URL and is_web_address(url))),

@@ -10,7 +10,7 @@ from llama_index_crag.monitoring.report.tally import Tally
 from llama_index_crag.monitoring.report.topics import Topic
 
 _ROWS, _EXAMPLES, _BARS = 25, 3, 60
-HOW_TO_GET_TOPICS = "To get topics, log the questions: use Monitor(..., text=True)."
+HOW_TO_GET_TOPICS = "To get topics, log the questions: use Monitor(..., text=True), or crag ask --log-text."
 
 
 def view(tally: Tally, topics: Sequence[Topic], by_words: bool) -> Iterator[Section]:
@@ -34,8 +34,8 @@ def _headline(tally: Tally) -> Iterator[Section]:
     notes = [f"{date.fromordinal(tally.first)} to {date.fromordinal(tally.last)}."]
     if graded < tally.requests:
         notes.append(
-            f"Not graded: {tally.requests - graded:,}, such as summaries and small talk. They are no gaps, and count "
-            "in no verdict's share."
+            f"Not graded: {tally.requests - graded:,}, such as summaries, small talk and failed queries. They are no "
+            "gaps, and count in no verdict's share."
         )
     if tally.shadow:
         notes.append(f"In shadow mode: {tally.shadow:,}. For those, the page shows what would have happened.")

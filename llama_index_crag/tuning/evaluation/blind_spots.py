@@ -87,7 +87,9 @@ def _traits(case: Case) -> dict[str, object]:
         traits["keyword overlap"] = round(shared / len(asked), 2) if asked else None
         traits["origin"] = first.get("origin") or first.get("file_name") or _host(first.get("url"))
         traits |= {key: value for key, value in first.items() if key not in ("origin", "file_name", "url")}
-    return traits | {"labelled by": case.labelled_by} | dict(case.metadata)
+    # `pair` only ties a generated case to its twin.
+    own = {key: value for key, value in case.metadata.items() if key != "pair"}
+    return traits | {"labelled by": case.labelled_by} | own
 
 
 def _host(url: object) -> str | None:

@@ -38,3 +38,11 @@ def test_costs_and_latency():
 def test_an_odd_record_is_counted_and_left_out(fault):
     tallies = tally([record(), record() | fault])
     assert (tallies.everyone.requests, tallies.unreadable) == (1, 1)
+
+
+@pytest.mark.parametrize("failure", ["TimeoutError", "abandoned"])
+def test_a_failed_query_is_in_no_share_and_no_gap(failure):
+    own = tally([record("Is it vegan?", "correct"), record("Who sells it?", failure=failure)]).everyone
+    assert (own.requests, own.refused, own.kinds) == (2, 0, [1, 0, 0, 0])
+    assert list(own.timeline.periods.values()) == [[1, 0, 0, 0]]
+    assert not own.gaps.entries

@@ -90,3 +90,9 @@ def test_no_cell_is_a_formula(tmp_path, delimiter):
     assert [cell for cell in cells if cell.strip().startswith(tuple("=+-@＝"))] == []
     assert "'=1+1" in "".join(cells)
     assert "café" in "".join(cells)
+
+
+def test_monitoring_exports_write_report():
+    from llama_index_crag import monitoring
+
+    assert monitoring.write_report is write_report
