@@ -68,6 +68,8 @@ class Responder:
 
     def _refuse(self, calls: Calls, correction: Correction) -> RESPONSE_TYPE:
         metadata = {KEY: {"record": attach(correction)}}
-        response = fixed_response(self.refusal, self.synthesizer, metadata, awaited=calls is AWAITING)
+        response = fixed_response(
+            correction.message or self.refusal, self.synthesizer, metadata, awaited=calls is AWAITING
+        )
         response.source_nodes = list(correction.nodes)
         return response

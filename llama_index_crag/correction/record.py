@@ -125,6 +125,12 @@ class Correction:
     """Whether only out-of-date nodes answer the question."""
     tenant: str | None = None
     usage: Usage = Usage()
+    unsupported: tuple[str, ...] = ()
+    """With `check_answer`, the answer's sentences that the evidence does not support."""
+    action: str = ""
+    """What the policy chose in place of an answer or a plain refusal: "clarify" or "hand_over"."""
+    message: str = ""
+    """The clarifying question or the holding message, which is given in place of the refusal."""
     shadow: bool = False
     """Whether `nodes` are the given ones, untouched. The other fields then say what would have happened."""
     originals: tuple[Original, ...] = field(default=(), repr=False, compare=False)
