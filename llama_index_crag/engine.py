@@ -152,12 +152,12 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
         return await respond(calls, query, nodes, extra)
 
     async def _evidence(self, calls: Calls, query: QueryBundle) -> list[NodeWithScore]:
-        correction = await self._correct(calls, query)
+        correction = await self.correct(calls, query)
         self.corrector.monitor.observe(correction)
         return list(correction.nodes)
 
-    async def _correct(self, calls: Calls, query: QueryBundle) -> Correction:
-        """The monitor is told only of a failure; the rest is left to the caller."""
+    async def correct(self, calls: Calls, query: QueryBundle) -> Correction:
+        """The first half of a query: retrieve and correct. The monitor is told only of a failure."""
         corrector = self.corrector
         try:
             if not corrector.shadow:
@@ -169,16 +169,21 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
             observe_failure(corrector.monitor, query.query_str, error, shadow=corrector.shadow)
             raise
 
+    async def respond(self, calls: Calls, query: QueryBundle, correction: Correction) -> RESPONSE_TYPE:
+        """The second half: answer or refuse, check the answer, and tell the monitor when it is over."""
+        monitor = self.corrector.monitor
+        try:
+            response = await self._responder.respond(calls, query, correction)
+        except BaseException as error:
+            monitor.observe(correction, failure=failure_of(error))
+            raise
+        if monitor.listening:
+            Ending(monitor, correction, response).follow(response)
+        return response
+
     async def _answer(self, calls: Calls, query: QueryBundle) -> RESPONSE_TYPE:
         with self.callback_manager.event(CBEventType.QUERY, payload={EventPayload.QUERY_STR: query.query_str}) as event:
-            correction, monitor = await self._correct(calls, query), self.corrector.monitor
-            try:
-                response = await self._responder.respond(calls, query, correction)
-            except BaseException as error:
-                monitor.observe(correction, failure=failure_of(error))
-                raise
-            if monitor.listening:
-                Ending(monitor, correction, response).follow(response)
+            response = await self.respond(calls, query, await self.correct(calls, query))
             event.on_end(payload={EventPayload.RESPONSE: response})
         return response
 
