@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from llama_index_crag.checking import CheckAnswer as CheckAnswer
     from llama_index_crag.correction.carrier import correction_of as correction_of
     from llama_index_crag.correction.limits import Limits as Limits
     from llama_index_crag.correction.policy import Policy as Policy
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 # Names load at first use, because importing LlamaIndex takes over a second and `crag --help` must not wait for it.
 _HOMES = {
+    "CheckAnswer": "checking",
     "Correction": "correction.record",
     "CorrectivePostprocessor": "postprocessor",
     "CorrectiveQueryEngine": "engine",

@@ -1,6 +1,7 @@
 """Corrective RAG as a query engine."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self
 
 from llama_index.core import Settings
@@ -15,13 +16,15 @@ from llama_index.core.query_engine import RetrieverQueryEngine
 from llama_index.core.response_synthesizers import BaseSynthesizer, get_response_synthesizer
 from llama_index.core.schema import NodeWithScore, QueryBundle
 
-from llama_index_crag.answering.ending import Ending, failure_of
 from llama_index_crag.answering.options import parameters, reject_unknown, retriever_options
-from llama_index_crag.answering.prompts import answer_templates
+from llama_index_crag.answering.prompts import synthesizer_of
 from llama_index_crag.answering.refusal import DEFAULT_REFUSAL as DEFAULT_REFUSAL
 from llama_index_crag.answering.responder import Responder
+from llama_index_crag.answering.whole import answer
 from llama_index_crag.assembly import RETRY, Fallback, Monitoring, listed
 from llama_index_crag.calls import AWAITING, BLOCKING, Calls, finish
+from llama_index_crag.checking.check import CheckAnswer, checker_of
+from llama_index_crag.correction.again import search_again
 from llama_index_crag.correction.observer import deferring, observe_failure
 from llama_index_crag.correction.record import Correction
 from llama_index_crag.postprocessor import CorrectivePostprocessor
@@ -44,16 +47,20 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
         *,
         corrector: CorrectivePostprocessor | None = None,
         refusal: str = DEFAULT_REFUSAL,
+        check_answer: bool | CheckAnswer = False,
     ) -> None:
         if not isinstance(corrector, CorrectivePostprocessor | None):
             raise TypeError(f"corrector= takes a CorrectivePostprocessor, not {type(corrector).__name__}.")
         if any(isinstance(p, CorrectivePostprocessor) for p in node_postprocessors or ()):
             raise ValueError("This would correct twice: pass the CorrectivePostprocessor as corrector= instead.")
         self.corrector = corrector or CorrectivePostprocessor()
-        synthesizer = response_synthesizer or _synthesizer(
+        synthesizer = response_synthesizer or synthesizer_of(
             refusal, self.corrector.shadow, callback_manager=callback_manager
         )
-        self._responder = Responder(synthesizer, refusal)
+        self._answering: dict[str, Any] = {"refusal": refusal, "check_answer": check_answer}
+        self._responder = Responder(
+            synthesizer, refusal, checker_of(check_answer, self.corrector.loop.searcher.rewriter)
+        )
         super().__init__(retriever, synthesizer, node_postprocessors, callback_manager)
         self.corrector.callback_manager = self.callback_manager
 
@@ -66,9 +73,9 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
         grader_llm: LLM | None = None,
         **options: Any,
     ) -> Self:
-        """Replaces `index.as_query_engine(**options)`. Also takes `refusal`, `shadow` and `monitor`."""
+        """Replaces `index.as_query_engine(**options)`. Also takes `refusal`, `check_answer`, `shadow` and `monitor`."""
         ours = parameters(cls.from_args) | parameters(get_response_synthesizer)
-        withheld = {"llm", "callback_manager", "refusal", "shadow", "monitor"}
+        withheld = {"llm", "callback_manager", "refusal", "check_answer", "shadow", "monitor"}
         retriever = index.as_retriever(**{name: value for name, value in options.items() if name not in withheld})
         reject_unknown(options, ours | retriever_options(index, retriever))
         if options.get("callback_manager") is not None:
@@ -89,6 +96,7 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
         fallback: Fallback = None,
         grader_llm: LLM | None = None,
         refusal: str = DEFAULT_REFUSAL,
+        check_answer: bool | CheckAnswer = False,
         shadow: bool = False,
         monitor: Monitoring = None,
         **options: Any,
@@ -106,14 +114,17 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
         manager = callback_manager or Settings.callback_manager
         if response_synthesizer is None:
             llm = resolve_llm(llm, callback_manager=manager) if llm else Settings.llm
-            response_synthesizer = _synthesizer(refusal, corrector.shadow, llm=llm, callback_manager=manager, **options)
-        return cls(retriever, response_synthesizer, node_postprocessors, manager, corrector=corrector, refusal=refusal)
+            response_synthesizer = synthesizer_of(
+                refusal, corrector.shadow, llm=llm, callback_manager=manager, **options
+            )
+        parts = (retriever, response_synthesizer, node_postprocessors, manager)
+        return cls(*parts, corrector=corrector, refusal=refusal, check_answer=check_answer)
 
     def with_retriever(self, retriever: BaseRetriever) -> Self:
         if self.corrector.retries(self.retriever):
             raise ValueError("This engine's fallback retries its present retriever; build a new one with from_args.")
         parts = (self._response_synthesizer, self._node_postprocessors, self.callback_manager)
-        return type(self)(retriever, *parts, corrector=self.corrector, refusal=self._responder.refusal)
+        return type(self)(retriever, *parts, corrector=self.corrector, **self._answering)
 
     def retrieve(self, query_bundle: QueryBundle | str) -> list[NodeWithScore]:
         """The corrected evidence; empty when there is none."""
@@ -171,27 +182,18 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
 
     async def respond(self, calls: Calls, query: QueryBundle, correction: Correction) -> RESPONSE_TYPE:
         """The second half: answer or refuse, check the answer, and tell the monitor when it is over."""
-        monitor = self.corrector.monitor
-        try:
-            response = await self._responder.respond(calls, query, correction)
-        except BaseException as error:
-            monitor.observe(correction, failure=failure_of(error))
-            raise
-        if monitor.listening:
-            Ending(monitor, correction, response).follow(response)
-        return response
+        again, monitor = partial(self._search_again, calls), self.corrector.monitor
+        return await answer(calls, query, correction, responder=self._responder, monitor=monitor, search_again=again)
+
+    async def _search_again(self, calls: Calls, correction: Correction) -> Correction:
+        own = RetrieverSource(self.retriever, RETRY, retry=True, postprocessors=self._node_postprocessors)
+        return await search_again(calls, self.corrector.loop, correction, own)
 
     async def _answer(self, calls: Calls, query: QueryBundle) -> RESPONSE_TYPE:
         with self.callback_manager.event(CBEventType.QUERY, payload={EventPayload.QUERY_STR: query.query_str}) as event:
             response = await self.respond(calls, query, await self.correct(calls, query))
             event.on_end(payload={EventPayload.RESPONSE: response})
         return response
-
-
-def _synthesizer(refusal: str, shadow: bool, **options: Any) -> BaseSynthesizer:
-    given = {name: value for name, value in options.items() if value is not None}
-    templates: dict[str, Any] = {} if shadow else answer_templates(refusal)
-    return get_response_synthesizer(**templates | given)
 
 
 def _bundle(query: QueryBundle | str) -> QueryBundle:

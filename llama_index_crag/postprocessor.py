@@ -4,23 +4,21 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from llama_index.core.bridge.pydantic import ConfigDict, PrivateAttr
-from llama_index.core.callbacks import CallbackManager, CBEventType, EventPayload
+from llama_index.core.callbacks import CallbackManager
 from llama_index.core.instrumentation import get_dispatcher
 from llama_index.core.llms import LLM
 from llama_index.core.postprocessor.types import BaseNodePostprocessor
 from llama_index.core.schema import NodeWithScore, QueryBundle
 
 from llama_index_crag.assembly import Fallback, Monitoring, assemble, llms_in, observer_of
-from llama_index_crag.calls import AWAITING, BLOCKING, Calls, finish
-from llama_index_crag.correction.batch import correct_many
+from llama_index_crag.calls import AWAITING, BLOCKING, finish
 from llama_index_crag.correction.carrier import DEFAULT_NOTICE, SMALL_TALK_NOTICE, notice_node
-from llama_index_crag.correction.grading import Given
 from llama_index_crag.correction.limits import Limits
 from llama_index_crag.correction.loop import Loop
-from llama_index_crag.correction.observer import Observer, is_deferred, observe_failure
+from llama_index_crag.correction.observer import Observer, is_deferred
 from llama_index_crag.correction.policy import Policy
 from llama_index_crag.correction.record import Correction
-from llama_index_crag.correction.shadow import shadow_correct
+from llama_index_crag.correction.runner import Runner
 from llama_index_crag.freshness import Freshness
 from llama_index_crag.graders import Grader
 from llama_index_crag.graders.base import Case
@@ -29,6 +27,7 @@ from llama_index_crag.strips import Refiner
 from llama_index_crag.warnings_log import WarningsLog
 
 dispatcher = get_dispatcher(__name__)
+MESSAGE_NOTICE = "NOTICE, not a document: do not answer the question. Reply with exactly this message and nothing else:"
 
 
 class CorrectivePostprocessor(BaseNodePostprocessor):
@@ -37,10 +36,10 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
     Args:
         grader: by default `LocalGrader()`; with `llm`, a cascade from it to `LLMGrader(llm)`.
         fallback: "tavily", "wikipedia", a `Source`, a retriever, a function, or a list of them, tried in order.
-        llm: settles unsure grades (unless `grader` is given) and rewrites the search query.
+        llm: settles unsure grades (unless `grader` is given), and words search queries and clarifying questions.
         max_hops: how many differently worded searches each source may get.
         refiner: turns trimming off, or sets a token budget.
-        policy: what to do when the evidence is Ambiguous or could not be graded, and how the verdict is reached.
+        policy: for each verdict, whether to search, refuse, ask a clarifying question or hand over to a person.
         freshness: when a node is too old or superseded, and what to do then.
         privacy: what may leave for a third party.
         limits: a deadline, and the largest question and nodes.
@@ -97,6 +96,10 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
         return "CorrectivePostprocessor"
 
     @property
+    def loop(self) -> Loop:
+        return self._loop
+
+    @property
     def grader(self) -> Grader:
         return self._loop.examiner.grader
 
@@ -119,11 +122,11 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
     @dispatcher.span
     def correct(self, question: str, nodes: Sequence[NodeWithScore]) -> Correction:
         """Correct one retrieval. The given nodes are left as they are."""
-        return finish(self._correct(BLOCKING, question, nodes))
+        return finish(self._runner().one(BLOCKING, question, nodes))
 
     @dispatcher.span
     async def acorrect(self, question: str, nodes: Sequence[NodeWithScore]) -> Correction:
-        return await self._correct(AWAITING, question, nodes)
+        return await self._runner().one(AWAITING, question, nodes)
 
     @dispatcher.span
     def correct_many(self, pairs: Iterable[Case], *, show_progress: bool = False, workers: int = 4) -> list[Correction]:
@@ -132,47 +135,17 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
         A pair that fails gives a refused, ungraded correction whose warning says why. After grading, `workers` pairs
         are searched and refined at once; 1 keeps that on the calling thread.
         """
-        return finish(self._correct_many(BLOCKING, pairs, show_progress, workers))
+        return finish(self._runner().many(BLOCKING, pairs, show_progress, workers))
 
     @dispatcher.span
     async def acorrect_many(
         self, pairs: Iterable[Case], *, show_progress: bool = False, workers: int = 4
     ) -> list[Correction]:
-        return await self._correct_many(AWAITING, pairs, show_progress, workers)
+        return await self._runner().many(AWAITING, pairs, show_progress, workers)
 
-    async def _correct_many(self, calls: Calls, pairs: Iterable[Case], bar: bool, workers: int) -> list[Correction]:
-        corrections = await correct_many(calls, self._loop, self._correct, pairs, workers=workers, show_progress=bar)
-        for warning in dict.fromkeys(w for correction in corrections for w in correction.warnings):
-            self._log.warn(warning)
-        return corrections
-
-    async def _correct(
-        self, calls: Calls, question: str, nodes: Sequence[NodeWithScore], given: Given | None = None
-    ) -> Correction:
-        if is_deferred(self):
-            return await self._run(calls, question, nodes, given)
-        try:
-            correction = await self._run(calls, question, nodes, given)
-        except BaseException as error:
-            observe_failure(self._monitor, question, error, shadow=self.shadow)
-            raise
-        self._monitor.observe(correction)
-        return correction
-
-    async def _run(
-        self, calls: Calls, question: str, nodes: Sequence[NodeWithScore], given: Given | None
-    ) -> Correction:
-        nodes = list(nodes)
-        payload = {EventPayload.QUERY_STR: question, EventPayload.NODES: nodes}
-        with self.callback_manager.event(CBEventType.RERANKING, payload=payload) as event:  # type: ignore[arg-type]
-            if self.shadow:
-                correction = await shadow_correct(calls, self._loop, question, nodes, given)
-            else:
-                correction = await self._loop.correct(calls, question, nodes, given)
-            event.on_end(payload={EventPayload.NODES: list(correction.nodes)})
-        for warning in correction.warnings:
-            self._log.warn(warning)
-        return correction
+    def _runner(self) -> Runner:
+        monitor = None if is_deferred(self) else self._monitor
+        return Runner(self._loop, self.shadow, self.callback_manager, self._log, monitor)
 
     def _postprocess_nodes(
         self, nodes: list[NodeWithScore], query_bundle: QueryBundle | None = None
@@ -193,6 +166,8 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
     def _nodes_of(self, correction: Correction) -> list[NodeWithScore]:
         if correction.nodes or self.notice is None or self.shadow:
             return list(correction.nodes)
+        if correction.message:
+            return [notice_node(correction, f"{MESSAGE_NOTICE}\n{correction.message}")]
         return [notice_node(correction, self.notice if correction.refused else SMALL_TALK_NOTICE)]
 
     def __setattr__(self, name: str, value: Any) -> None:

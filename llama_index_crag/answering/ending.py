@@ -3,11 +3,10 @@
 import weakref
 from collections.abc import AsyncGenerator, Generator
 from contextvars import copy_context
-from dataclasses import replace
 
 from llama_index.core.base.response.schema import RESPONSE_TYPE, AsyncStreamingResponse, Response, StreamingResponse
 
-from llama_index_crag.correction.carrier import corrections_of
+from llama_index_crag.answering.checked import settled
 from llama_index_crag.correction.observer import Observer
 from llama_index_crag.correction.record import Correction
 
@@ -58,10 +57,7 @@ class Ending:
         if self._told:
             return
         self._told = True
-        correction = self._correction
-        for latest in corrections_of(self._notes):
-            if latest.id == correction.id:
-                correction = replace(correction, refused=latest.refused, warnings=latest.warnings)
+        correction = settled(self._correction, self._notes)
         self._context.run(self._observer.observe, correction, "".join(map(str, self._tokens)), failure)
 
 

@@ -1,7 +1,10 @@
 """The engine's default answer prompts: the second line of defence. They are short, since every query pays for them."""
 
+from typing import Any
+
 from llama_index.core.prompts import BasePromptTemplate, PromptTemplate, RichPromptTemplate
 from llama_index.core.prompts.prompt_type import PromptType
+from llama_index.core.response_synthesizers import BaseSynthesizer, get_response_synthesizer
 
 from llama_index_crag.correction.evidence import WEB_TAG
 
@@ -50,3 +53,10 @@ def answer_templates(refusal: str) -> dict[str, BasePromptTemplate]:
         "chat_content_refine_template": chat(refine),
         "chat_summary_template": chat(ask),
     }
+
+
+def synthesizer_of(refusal: str, shadow: bool, **options: Any) -> BaseSynthesizer:
+    """A stock synthesizer with our prompts, except in shadow mode and where the user gave their own."""
+    given = {name: value for name, value in options.items() if value is not None}
+    templates: dict[str, Any] = {} if shadow else answer_templates(refusal)
+    return get_response_synthesizer(**templates | given)

@@ -7,9 +7,11 @@ from llama_index.core.base.response.schema import RESPONSE_TYPE, Response
 from llama_index.core.response_synthesizers import BaseSynthesizer
 from llama_index.core.schema import NodeWithScore, QueryBundle
 
+from llama_index_crag.answering.checked import Checked
 from llama_index_crag.answering.refusal import fixed_response
 from llama_index_crag.answering.watch import EMPTY, NO_ANSWER, Watch
 from llama_index_crag.calls import AWAITING, Calls
+from llama_index_crag.checking.check import Checker
 from llama_index_crag.correction.carrier import SMALL_TALK_NOTICE, attach, corrections_of, notice_node
 from llama_index_crag.correction.record import KEY, Correction
 from llama_index_crag.verdict import Verdict
@@ -19,6 +21,7 @@ from llama_index_crag.verdict import Verdict
 class Responder:
     synthesizer: BaseSynthesizer
     refusal: str
+    checker: Checker | None = None
 
     def __post_init__(self) -> None:
         if not self.refusal.strip():
@@ -29,6 +32,8 @@ class Responder:
             response = await self.synthesize(calls, query, correction.nodes, None)
             if not correction.nodes:
                 response.metadata = {**(response.metadata or {}), KEY: {"record": attach(correction)}}
+            elif self.checker:
+                await Checked(self.checker, correction, correction.nodes, self.refusal).over(calls, response)
             return response
         if correction.refused:
             return self._refuse(calls, correction)
@@ -64,7 +69,12 @@ class Responder:
         if isinstance(response, Response) and response.response == EMPTY:
             warnings = (*correction.warnings, NO_ANSWER)
             return self._refuse(calls, replace(correction, refused=True, warnings=warnings))
-        return Watch(correction, self.refusal).over(response)
+        response = Watch(correction, self.refusal).over(response)
+        if self.checker:
+            correction = await Checked(self.checker, correction, nodes, self.refusal).over(calls, response)
+            if correction.unsupported and self.checker.on_unsupported == "refuse":
+                return self._refuse(calls, replace(correction, refused=True))
+        return response
 
     def _refuse(self, calls: Calls, correction: Correction) -> RESPONSE_TYPE:
         metadata = {KEY: {"record": attach(correction)}}

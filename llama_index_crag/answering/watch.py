@@ -17,6 +17,7 @@ from llama_index_crag.correction.record import KEY, Correction
 
 EMPTY = "Empty Response"
 """What a stock synthesizer answers when the generator gave nothing, or raised a ValueError."""
+STALE_NOTE = "\n\n(This rests on a source that may be out of date: "
 NO_ANSWER = "The generator gave no answer."
 
 
@@ -48,7 +49,7 @@ class Watch:
         if is_refusal(answer, self.refusal):
             attach(replace(correction, refused=True))
         elif reasons := dict.fromkeys(filter(None, (n.node.metadata[KEY].get("stale") for n in correction.nodes))):
-            answer += f"\n\n(This rests on a source that may be out of date: {'; '.join(reasons)}.)"
+            answer += f"{STALE_NOTE}{'; '.join(reasons)}.)"
         return answer
 
     def _stream(self, tokens: Generator[str, None, None]) -> Generator[str, None, None]:

@@ -42,8 +42,16 @@ def record_of(correction: "Correction", *, text: bool = False, answer: str | Non
         "stages": to_plain(c.stages),
         "seconds": c.seconds,
     }
+    if c.action:
+        record["action"] = c.action
+    if c.unsupported:
+        record["unsupported"] = len(c.unsupported)
     if text:
         record |= {"question": c.question, "warnings": list(c.warnings)}
+        if c.unsupported:
+            record["unsupported_sentences"] = list(c.unsupported)
+        if c.message:
+            record["message"] = c.message
         if answer is not None:
             record["answer"] = answer
     return record
