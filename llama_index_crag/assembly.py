@@ -57,7 +57,8 @@ def assemble(
     freshness = _checked("freshness", freshness, Freshness)
     checks = tuple(map(_source, listed(freshness.source))) if freshness else ()
     freshness = freshness and replace(freshness, source=None)  # A bare retriever would pickle its keys.
-    examiner = Examiner(grader, _checked("limits", limits, Limits) or Limits(), freshness)
+    policy = _checked("policy", policy, Policy) or Policy()
+    examiner = Examiner(grader, _checked("limits", limits, Limits) or Limits(), freshness, tuple(policy.must_name))
     rewriter = None if llm is None else LLMCaller(llm)
     return Loop(
         examiner=examiner,
@@ -65,7 +66,7 @@ def assemble(
         sources=tuple(map(_source, listed(fallback))),
         checks=checks,
         refiner=_checked("refiner", refiner, Refiner) or Refiner(),
-        policy=_checked("policy", policy, Policy) or Policy(),
+        policy=policy,
     )
 
 

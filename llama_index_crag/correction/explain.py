@@ -13,6 +13,7 @@ _REQUESTS = {
     RequestKind.SMALL_TALK: "small talk, so passed on untouched",
     RequestKind.FOLLOW_UP: "a follow-up that means nothing alone, so passed on untouched",
 }
+_ACTIONS = {"clarify": "asked a clarifying question", "hand_over": "handed over to a person"}
 _OUTCOMES = {
     Outcome.FOUND: "found evidence",
     Outcome.IRRELEVANT: "every result was irrelevant",
@@ -33,7 +34,8 @@ def _lines(c: Correction) -> Iterator[str]:
     if c.shadow:
         yield "Shadow mode: the nodes were passed on untouched. This is what would have happened with no fallback."
     if c.request in _REQUESTS:
-        yield f"Request:  {_REQUESTS[c.request]}"
+        withheld = c.passed_through and c.grades and not _kept(c)
+        yield "Request:  " + _REQUESTS[c.request].replace("passed on untouched", "withheld", 1 if withheld else 0)
     if not c.passed_through and c.trusted_above is None:
         yield from _grades(c.grades)
     yield f"Verdict:  {c.verdict.title()} ({_why(c)})"
@@ -43,6 +45,8 @@ def _lines(c: Correction) -> Iterator[str]:
     kept, size = sum(g.kept for g in every), sum(g.size for g in every)
     yield f"Kept:     {_kept(c)} of {len(every)} nodes, {kept:,} of {size:,} characters"
     yield f"Final:    {c.final_verdict.title()}{', refused' if c.refused else ', on web text' if c.from_web else ''}"
+    if c.action:
+        yield f"Action:   {_ACTIONS.get(c.action, c.action)}: {_short(c.message, 300)}"
     for warning in c.warnings:
         yield f"Warning:  {warning}"
     if c.stages:

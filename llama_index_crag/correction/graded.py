@@ -30,6 +30,8 @@ class Graded:
     stale: str = ""
     """Why the node is out of date, if it is."""
     gradable: bool = True
+    misnamed: str = ""
+    """The name of what the node is about, if the question must give it and does not."""
 
     @property
     def origin(self) -> str:
@@ -46,6 +48,8 @@ class Graded:
 
     @cached_property
     def verdict(self) -> Verdict | None:
+        if self.misnamed:
+            return Verdict.INCORRECT
         return None if self.grade.score is None else self.thresholds.verdict(self.grade.score)
 
     @cached_property
@@ -56,6 +60,10 @@ class Graded:
         )
         # A caption is graded, but never trimmed.
         return replace(passage, verdict=None) if is_media(self.node) else passage
+
+    @property
+    def usable(self) -> bool:
+        return not self.stale and not self.misnamed
 
     @property
     def helps(self) -> bool:

@@ -8,6 +8,7 @@ from llama_index.core.schema import NodeWithScore
 from llama_index_crag.calls import Calls
 from llama_index_crag.correction.graded import Graded
 from llama_index_crag.correction.limits import Limits
+from llama_index_crag.correction.naming import misnamed
 from llama_index_crag.correction.record import Stage
 from llama_index_crag.correction.trace import Trace
 from llama_index_crag.freshness import Freshness
@@ -30,9 +31,10 @@ class Examiner:
     grader: Grader
     limits: Limits
     freshness: Freshness | None
+    must_name: tuple[str, ...] = ()
 
     def admit(self, trace: Trace, nodes: Sequence[NodeWithScore], source: Source | None = None) -> list[Graded]:
-        """Private, still ungraded copies of the nodes, less the blank ones. Stale and oversized ones are marked."""
+        """Private, still ungraded copies of the nodes, less the blank ones. Unusable ones are marked."""
         nodes = list(nodes)
         for node in nodes:
             if not isinstance(node, NodeWithScore):
@@ -48,7 +50,8 @@ class Examiner:
             skipped = self.limits.excess(place, text) if text.strip() else "it has no text"
             grade = Grade(None, skipped)
             admitted.append(Graded(copy_of(node), text, grade, self.grader.thresholds, source, reason, not skipped))
-        return admitted
+        names = misnamed(trace.question, nodes, () if trace.passed_through else self.must_name)
+        return [_ruled_out(g, name) if name else g for g, name in zip(admitted, names, strict=True)]
 
     async def grade(
         self, calls: Calls, trace: Trace, admitted: Sequence[Graded], stage: str, given: Given | None = None
@@ -70,6 +73,11 @@ class Examiner:
         trace.warnings += [grade.warning for grade in grades if grade.warning]
         trace.warnings += [f"Could not grade: {g.grade.reason}" for g in graded if g.missed]
         return graded
+
+
+def _ruled_out(graded: Graded, name: str) -> Graded:
+    grade = Grade(0.0, f'it is about "{name}", which the question does not name')
+    return replace(graded, grade=grade, gradable=False, misnamed=name)
 
 
 def gradable(admitted: Sequence[Graded]) -> list[NodeWithScore]:

@@ -32,6 +32,11 @@ class Loop:
     refiner: Refiner
     policy: Policy
 
+    def __post_init__(self) -> None:
+        if not self.policy.external:
+            for name in ("sources", "checks"):
+                object.__setattr__(self, name, tuple(source for source in getattr(self, name) if not source.external))
+
     async def correct(
         self, calls: Calls, question: str, nodes: Sequence[NodeWithScore], given: Given | None = None
     ) -> Correction:
@@ -39,6 +44,8 @@ class Loop:
             trace = Trace.open(question, self.examiner.limits, spent)
             local = self.examiner.admit(trace, nodes)
             if judgement := self.without_grading(trace, local):
+                if trace.passed_through and self.policy.vague != "pass":
+                    return trace.close(local, judgement, {}, judgement.verdict)
                 return await self._pass_on(calls, trace, local, judgement)
 
             local = await self.examiner.grade(calls, trace, local, "grade", given)
@@ -49,8 +56,9 @@ class Loop:
 
     async def _act(self, calls: Calls, trace: Trace, local: list[Graded], judgement: Judgement) -> Correction:
         strips_of = partial(choose, calls, trace, self.refiner, self.examiner.grader)
-        kept = [] if judgement.verdict is Verdict.INCORRECT else [g for g in local if not g.stale]
-        sources = () if judgement.verdict is Verdict.CORRECT else self.checks if judgement.stale else self.sources
+        kept = [] if judgement.verdict is Verdict.INCORRECT else [g for g in local if g.usable]
+        searches = judgement.verdict is not Verdict.CORRECT and self.policy.searches(judgement)
+        sources = () if not searches else self.checks if judgement.stale else self.sources
         search = partial(self.searcher.search, calls, trace, sources, local)
         if kept and sources:
             found, chosen = await calls.alongside(search, partial(strips_of, kept))
@@ -63,7 +71,7 @@ class Loop:
             found += [g for g in local if g.stale and g.helps and self._answers_stale]
             final = Verdict.AMBIGUOUS if found or any(g.helps for g in kept) else Verdict.INCORRECT
             unchecked = judgement.stale and not self._answers_stale
-            if final is Verdict.INCORRECT or unchecked or self.policy.ambiguous == "refuse":
+            if final is Verdict.INCORRECT or unchecked or not self.policy.accepts_ambiguous(judgement):
                 return trace.close(local, judgement, {}, final)
         evidence = await assemble(calls, trace, self.refiner, {**chosen, **await strips_of(found)})
         return trace.close(local, judgement, evidence, final)
@@ -72,7 +80,7 @@ class Loop:
         """The judgement of a request that seeks no fact, or of a retrieval that the user trusts."""
         if trace.passed_through:
             return replace(judge(local), ungraded=False)
-        if (limit := self.policy.trust_above) is not None and self.policy.trusts(g.node for g in local if not g.stale):
+        if (limit := self.policy.trust_above) is not None and self.policy.trusts(g.node for g in local if g.usable):
             return Judgement(Verdict.CORRECT, 1.0, trusted_above=float(limit))
         return None
 
@@ -80,13 +88,13 @@ class Loop:
         if self.policy.ungraded == "raise":
             reason = next(g.grade.reason for g in local if g.verdict is None)
             raise GradingError(f"Could not grade: {reason}. Policy(ungraded='pass') would pass the nodes on instead.")
-        if self.policy.ungraded == "refuse":
+        if self.policy.ungraded != "pass":
             return trace.close(local, judgement, {}, judgement.verdict)
         return await self._pass_on(calls, trace, local, judgement)
 
     async def _pass_on(self, calls: Calls, trace: Trace, local: list[Graded], judgement: Judgement) -> Correction:
         """Whole nodes, as far as a token budget allows."""
-        kept = [g for g in local if not g.stale or self._answers_stale or trace.passed_through]
+        kept = [g for g in local if g.usable or (self._answers_stale and not g.misnamed) or trace.passed_through]
         chosen = await choose(calls, trace, replace(self.refiner, trim=False), self.examiner.grader, kept)
         return trace.close(local, judgement, await assemble(calls, trace, self.refiner, chosen), judgement.verdict)
 

@@ -1,39 +1,116 @@
 """What to do where the algorithm leaves a choice."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, fields
 from numbers import Real
-from typing import Literal, get_args, get_origin
+from typing import Any, Literal, Self, get_args, get_origin
 
 from llama_index.core.schema import NodeWithScore
 
+from llama_index_crag.correction.graded import Judgement
+from llama_index_crag.correction.record import Correction
+from llama_index_crag.verdict import Verdict
 
-@dataclass(frozen=True)
+Choice = Literal[
+    "search", "refuse", "clarify", "hand_over", "search_then_refuse", "search_then_clarify", "search_then_hand_over"
+]
+HandOver = Callable[[str, Correction], object]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Policy:
-    """
+    """When to search, and what to do in place of an answer.
+
+    "search" searches the fallback and answers from whatever helps. "refuse", "clarify" and "hand_over" search nothing.
+    Their "search_then_" forms search first, and answer only if that ends Correct.
+
     Args:
-        ambiguous: when the final verdict is Ambiguous, "answer" from what there is, or "refuse".
-        ungraded: when the nodes could not be graded, "pass" them on unrefined, "refuse", or "raise" a `GradingError`.
+        ambiguous: the choice for Ambiguous nodes. Any but "search" also bars answers from Ambiguous search results.
+        incorrect: the choice for Incorrect nodes, or none.
+        stale: the choice when only out-of-date nodes answer. What it searches is `Freshness.source`.
+        ungraded: when the nodes could not be graded; "pass" gives them on unrefined, and "raise" a `GradingError`.
+        vague: for an overview or a follow-up, which cannot be graded; "pass" gives the nodes on untouched.
+        hand_over: `function(question, correction)`, sync or async. A string that it returns is the holding message.
+        holding_message: what the user is told once `hand_over` has returned.
+        external: if false, no source that a third party runs is searched, even if it is listed.
+        must_name: metadata keys, such as "product". A node is Incorrect unless the question names its value in full.
         combine: the verdict on the retrieved nodes follows their "best" grade, or their "mean".
         trust_above: a retrieval with a retriever score above this is Correct, and is passed on ungraded and untrimmed.
     """
 
-    ambiguous: Literal["answer", "refuse"] = "answer"
-    ungraded: Literal["pass", "refuse", "raise"] = "pass"
+    ambiguous: Choice = "search"
+    incorrect: Choice = "search"
+    stale: Choice = "search"
+    ungraded: Literal["pass", "refuse", "clarify", "hand_over", "raise"] = "pass"
+    vague: Literal["pass", "refuse", "clarify", "hand_over"] = "pass"
+    hand_over: HandOver | None = field(default=None, repr=False, hash=False)
+    holding_message: str = "I cannot answer this reliably, so I have passed it to a person, who will follow up."
+    external: bool = True
+    must_name: str | Sequence[str] = ()
     combine: Literal["best", "mean"] = "best"
     trust_above: float | None = None
 
     def __post_init__(self) -> None:
         for option in fields(self):
             value, allowed = getattr(self, option.name), get_args(option.type)
-            if get_origin(option.type) is Literal and value not in allowed:
+            if get_origin(option.type) is not Literal:
+                continue
+            if value not in allowed:
                 raise ValueError(f"Policy({option.name}={value!r}) is not known; choose one of {allowed}.")
+            if value.endswith("hand_over") and self.hand_over is None:
+                raise ValueError(f"Policy({option.name}={value!r}) needs hand_over=, the function that tells a person.")
+        if self.hand_over is not None and not callable(self.hand_over):
+            raise TypeError("hand_over= takes a function of the question and the Correction.")
+        if self.hand_over is not None and not any(choice.endswith("hand_over") for choice in self._choices):
+            raise ValueError("hand_over= would never be called: choose it too, as in Policy(incorrect='hand_over').")
+        if not isinstance(self.holding_message, str) or not self.holding_message.strip():
+            raise ValueError("holding_message= must be the text to give after a hand-over.")
+        if not isinstance(self.external, bool):
+            raise ValueError(f"Policy(external={self.external!r}) must be True or False.")
+        keys = tuple(self.must_name) if isinstance(self.must_name, list | tuple) else (self.must_name,)
+        if not all(isinstance(key, str) and key for key in keys):
+            raise ValueError(f"must_name= takes a metadata key, or a list of them; got {self.must_name!r}.")
+        object.__setattr__(self, "must_name", keys)
         limit: object = self.trust_above
         if limit is not None and (isinstance(limit, bool) or not isinstance(limit, Real) or math.isnan(limit)):
             raise ValueError(f"Policy(trust_above={limit!r}) must be a retriever score, such as 0.9, or None.")
+
+    @classmethod
+    def strict(cls, hand_over: HandOver | None = None, **options: Any) -> Self:
+        """Answers only on a graded Correct, and searches no third party. Otherwise it hands over, or else refuses.
+
+        `options` are `must_name`, `holding_message` and `combine`.
+        """
+        if loose := sorted(set(options) - {"must_name", "holding_message", "combine"}):
+            raise TypeError(f"Policy.strict does not take {', '.join(loose)}; build a Policy(...) of your own instead.")
+        end = "refuse" if hand_over is None else "hand_over"
+        options |= dict.fromkeys(("ambiguous", "incorrect", "stale"), f"search_then_{end}") | {"ungraded": end}
+        return cls(vague="clarify", hand_over=hand_over, external=False, **options)
 
     def trusts(self, nodes: Iterable[NodeWithScore]) -> bool:
         """Whether any node's retriever score is above `trust_above`."""
         limit = self.trust_above
         return limit is not None and any(node.score is not None and node.score > limit for node in nodes)
+
+    def searches(self, judgement: Judgement) -> bool:
+        """Whether a retrieval that is not Correct gets a search."""
+        return self._choice(judgement).startswith("search")
+
+    def accepts_ambiguous(self, judgement: Judgement) -> bool:
+        """Whether evidence that is still Ambiguous after the search may be answered from."""
+        return self._choice(judgement) == self.ambiguous == "search"
+
+    def action(self, refused: Correction) -> str:
+        """What takes the place of a refusal: "clarify", "hand_over", or "" for nothing."""
+        choice = self.vague if refused.passed_through else self.ungraded if refused.ungraded else self._choice(refused)
+        if choice == "search" and refused.final_verdict is Verdict.AMBIGUOUS:
+            choice = self.ambiguous
+        return next((action for action in ("clarify", "hand_over") if choice.endswith(action)), "")
+
+    def _choice(self, judged: Judgement | Correction) -> str:
+        return self.stale if judged.stale else self.incorrect if judged.verdict is Verdict.INCORRECT else self.ambiguous
+
+    @property
+    def _choices(self) -> tuple[str, ...]:
+        return self.ambiguous, self.incorrect, self.stale, self.ungraded, self.vague

@@ -35,6 +35,8 @@ class NodeGrade:
     """Why the node is out of date, if it is."""
     dropped: tuple[tuple[int, ...], ...] = ()
     """The spans of strips that were left out because they address the model."""
+    misnamed: str = ""
+    """Under `Policy(must_name=...)`, the node's name, if the question does not give it."""
 
 
 @dataclass(frozen=True)

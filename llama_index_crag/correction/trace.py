@@ -126,6 +126,7 @@ def _grades(graded: Sequence[Graded], evidence: Evidence) -> tuple[NodeGrade, ..
             size=len(g.text),
             kept=sum(end - start for start, end in evidence.get(g, _NOTHING).spans),
             stale=g.stale,
+            misnamed=g.misnamed,
             dropped=evidence.get(g, _NOTHING).dropped,
         )
         for g in graded

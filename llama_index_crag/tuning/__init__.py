@@ -5,6 +5,7 @@ from llama_index_crag.tuning.cases import Case, CasePassage, read_cases, write_c
 from llama_index_crag.tuning.evaluation import Comparison, Evaluation, compare, evaluate
 from llama_index_crag.tuning.generating import agenerate_cases, generate_cases
 from llama_index_crag.tuning.pairs import export_pairs
+from llama_index_crag.tuning.reviewing import reviewed_case
 
 __all__ = [
     "Calibration",
@@ -21,5 +22,6 @@ __all__ = [
     "generate_cases",
     "load_calibration",
     "read_cases",
+    "reviewed_case",
     "write_cases",
 ]

@@ -101,7 +101,9 @@ def test_an_ungraded_node_beside_a_correct_one_passes_whole(correct):
 def test_policies(correct):
     assert correct(nodes(GOOD), grader=BrokenGrader(), policy=Policy(ungraded="refuse")).refused
     assert correct(nodes(WEAK), policy=Policy(ambiguous="refuse")).refused
-    assert not correct(nodes(WEAK), policy=Policy(ambiguous="refuse"), fallback=FixedSource(WEB_GOOD)).refused
+    assert not correct(
+        nodes(WEAK), policy=Policy(ambiguous="search_then_refuse"), fallback=FixedSource(WEB_GOOD)
+    ).refused
     with pytest.raises(GradingError, match="out of memory"):
         correct(nodes(GOOD), grader=BrokenGrader(), policy=Policy(ungraded="raise"))
     with pytest.raises(ValueError, match="choose one of"):
