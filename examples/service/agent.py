@@ -1,0 +1,101 @@
+"""Answering for one tenant."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llama_index.core.base.response.schema import AsyncStreamingResponse
+from llama_index.core.llms import LLM
+
+from llama_index_crag import CorrectivePostprocessor, CorrectiveQueryEngine, correction_of, tenant
+from llama_index_crag.answering.watch import NO_ANSWER
+from llama_index_crag.errors import CragError
+from llama_index_crag.monitoring import read_log
+from llama_index_crag.stores import Store
+
+from .config import Tenant
+from .documents import Documents, Nearest
+from .failures import ServiceError, generator_failure
+from .schemas import Answer, Question, evidence
+
+_DAY = 86_400
+Parts = AsyncGenerator[str | Answer, None]
+
+
+@dataclass(frozen=True)
+class Agent:
+    id: str
+    settings: Tenant
+    documents: Documents
+    corrector: CorrectivePostprocessor
+    llm: LLM | None
+    store: Store
+    log: Path
+
+    async def ask(self, asked: Question, *, streaming: bool) -> Parts:
+        """The pieces of the text, if they are streamed, and then the whole answer."""
+        await asyncio.to_thread(self._spend)
+        parts = self._quoted(asked, streaming) if self.llm is None else self._written(asked, streaming)
+        try:
+            while True:
+                # Entered for each step, because the server may read one stream from several tasks.
+                with tenant(self.id):
+                    part = await anext(parts, None)
+                if part is None:
+                    return
+                yield part
+        finally:
+            with tenant(self.id):
+                await parts.aclose()
+
+    def decisions(self, limit: int) -> list[dict[str, Any]]:
+        """Newest first."""
+        return list(deque(read_log(self.log), limit))[::-1] if self.log.exists() else []
+
+    def _spend(self) -> None:
+        day, second = divmod(int(time.time()), _DAY)
+        limit = self.settings.daily_questions
+        if self.store.increment(f"questions:v1:{day}:{self.id}", 1, 2 * _DAY, limit) is None:
+            message = f"The budget of {limit} questions a day is spent. It renews at midnight UTC."
+            raise ServiceError(429, "budget_spent", message, _DAY - second)
+
+    async def _quoted(self, asked: Question, streaming: bool) -> Parts:
+        nodes = await Nearest(self.documents, asked.top_k).aretrieve(asked.question)
+        correction = await self.corrector.acorrect(asked.question, nodes)
+        text = "\n\n".join(node.get_content() for node in evidence(correction))
+        text = text or (self.settings.refusal if correction.refused else "Ask a question about the documents.")
+        if streaming:
+            yield text
+        yield Answer.of(text, correction)
+
+    async def _written(self, asked: Question, streaming: bool) -> Parts:
+        engine = CorrectiveQueryEngine.from_args(
+            Nearest(self.documents, asked.top_k),
+            self.llm,
+            corrector=self.corrector,
+            refusal=self.settings.refusal,
+            streaming=streaming,
+        )
+        try:
+            response = await engine.aquery(asked.question)
+            pieces = []
+            if isinstance(response, AsyncStreamingResponse):
+                async for piece in response.async_response_gen():
+                    # The refusal that stands in for a silent generator is not sent.
+                    if piece and (pieces or NO_ANSWER not in correction_of(response).warnings):
+                        pieces.append(piece)
+                        yield piece
+            else:
+                pieces.append(str(response))
+        except (ServiceError, CragError):
+            raise
+        except Exception as error:
+            raise generator_failure(error) from None
+        correction = correction_of(response)
+        if NO_ANSWER in correction.warnings:  # LlamaIndex swallows a ValueError, which would pass for a refusal.
+            raise ServiceError(502, "generator_failed", "The generator's reply was empty or could not be read.")
+        yield Answer.of("".join(pieces), correction)

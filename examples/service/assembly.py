@@ -1,0 +1,68 @@
+"""From the configuration to an agent for each tenant."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext
+
+from llama_index.core.llms import LLM
+from qdrant_client import QdrantClient
+
+from llama_index_crag import CorrectivePostprocessor
+from llama_index_crag.cli.any_model import AnyModel
+from llama_index_crag.encoder.embedding import LocalEmbedding
+from llama_index_crag.graders import CachedGrader, LocalGrader
+from llama_index_crag.monitoring import Monitor
+from llama_index_crag.sources import Budget, Guard, TavilySource
+from llama_index_crag.stores import SQLiteStore, Store
+
+from .agent import Agent
+from .config import Config, Generator, Tavily, Tenant
+from .documents import Documents
+
+
+class UnsharedTavily(TavilySource):
+    """A cache hit would tell one tenant what another has asked."""
+
+    shared = False
+
+
+@contextmanager
+def open_agents(config: Config) -> Iterator[list[Agent]]:
+    config.data.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with closing(_qdrant(config)) as client:
+        turn = nullcontext() if config.qdrant else threading.Lock()
+        store, grader = SQLiteStore(config.data / "state.db"), CachedGrader(LocalGrader())
+        grader.warmup()
+        LocalEmbedding().warmup()
+        agents = []
+        for owner, settings in config.tenants.items():
+            log = config.data / "decisions" / f"{owner}.jsonl"
+            web = _web(config.tavily, settings, store) if config.tavily else None
+            corrector = CorrectivePostprocessor(grader=grader, fallback=web, monitor=Monitor(log, text=config.log_text))
+            llm = _llm(config.generator, settings) if config.generator else None
+            agents.append(Agent(owner, settings, Documents(owner, client, turn), corrector, llm, store, log))
+        yield agents
+
+
+def _qdrant(config: Config) -> QdrantClient:
+    if server := config.qdrant:
+        return QdrantClient(url=server.url, api_key=server.api_key.get_secret_value() if server.api_key else None)
+    return QdrantClient(path=str(config.data / "qdrant"), force_disable_check_same_thread=True)
+
+
+def _web(tavily: Tavily, settings: Tenant, store: Store) -> TavilySource:
+    guard = Guard(store=store, budget=Budget(tenant_searches=settings.daily_searches))
+    return UnsharedTavily(tavily.api_key.get_secret_value(), base_url=tavily.url, guard=guard)
+
+
+def _llm(generator: Generator, settings: Tenant) -> LLM:
+    return AnyModel(
+        model=generator.model,
+        api_key=generator.api_key.get_secret_value(),
+        api_base=generator.url,
+        window=generator.context_window,
+        timeout=generator.timeout,
+        max_retries=0,  # The caller is told whether to retry, and when.
+        system_prompt=f"You are {settings.name}. Answer in {settings.language}. Your tone is {settings.tone}. "
+        "If you are told to reply with an exact sentence, do not translate or reword it.",
+    )

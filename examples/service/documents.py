@@ -1,0 +1,100 @@
+"""One tenant's documents, in a Qdrant collection of their own."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from uuid import NAMESPACE_URL, UUID, uuid5
+
+from llama_index.core.base.base_retriever import BaseRetriever
+from llama_index.core.schema import (
+    MetadataMode,
+    NodeRelationship,
+    NodeWithScore,
+    QueryBundle,
+    RelatedNodeInfo,
+    TextNode,
+)
+from llama_index.core.vector_stores import VectorStoreQuery
+from llama_index.vector_stores.qdrant import QdrantVectorStore
+from qdrant_client import QdrantClient
+from qdrant_client.http.exceptions import ApiException
+from qdrant_client.models import FieldCondition, Filter, MatchValue, Range
+
+from llama_index_crag.corpus.chunking import chunk
+from llama_index_crag.encoder.embedding import LocalEmbedding
+
+from .failures import WAIT, ServiceError
+
+logger = logging.getLogger(__name__)
+
+
+class Documents:
+    """`turn` is held around each use of `client`: a lock for embedded Qdrant, which is not thread-safe."""
+
+    def __init__(self, owner: str, client: QdrantClient, turn: AbstractContextManager[object]) -> None:
+        self._collection, self._client, self._turn = f"tenant-{owner}", client, turn
+        self._store = QdrantVectorStore(self._collection, client=client)
+        self._embedder = LocalEmbedding()
+        self._writing = threading.Lock()
+
+    def add(self, file_name: str, text: str) -> tuple[str, int]:
+        """Gives the document's id and its number of chunks. It replaces a document of the same name."""
+        document = uuid5(NAMESPACE_URL, f"{self._collection}/{file_name}")
+        nodes = [_node(document, file_name, number, piece) for number, piece in enumerate(chunk(text))]
+        vectors = self._embedder.get_text_embedding_batch([node.get_content(MetadataMode.EMBED) for node in nodes])
+        for node, vector in zip(nodes, vectors, strict=True):
+            node.embedding = vector
+        same = FieldCondition(key="doc_id", match=MatchValue(value=str(document)))
+        surplus = Filter(must=[same, FieldCondition(key="chunk_index", range=Range(gte=len(nodes)))])
+        with self._writing, self._qdrant():
+            self._store.add(list(nodes))
+            self._client.delete(self._collection, surplus)
+        return str(document), len(nodes)
+
+    def nearest(self, question: str, top_k: int) -> list[NodeWithScore]:
+        query = VectorStoreQuery(self._embedder.get_query_embedding(question), top_k)
+        with self._qdrant():
+            if not self._client.collection_exists(self._collection):
+                return []
+            found = self._store.query(query)
+        pairs = zip(found.nodes or (), found.similarities or (), strict=True)
+        return [NodeWithScore(node=node, score=score) for node, score in pairs]
+
+    @contextmanager
+    def _qdrant(self) -> Iterator[None]:
+        try:
+            with self._turn:
+                yield
+        except ApiException as error:
+            logger.warning("Qdrant failed: %s", type(error).__name__)
+            status = getattr(error, "status_code", None) or 503
+            if status >= 500 or status == 429:
+                raise ServiceError(503, "index_unavailable", "Qdrant is unavailable. Try again.", WAIT) from None
+            raise ServiceError(502, "index_failed", f"Qdrant answered {status}. Tell the operator.") from None
+
+
+class Nearest(BaseRetriever):
+    """Embedded Qdrant admits one client, so async queries use the sync one, from a thread."""
+
+    def __init__(self, documents: Documents, top_k: int) -> None:
+        super().__init__()
+        self._documents, self._top_k = documents, top_k
+
+    def _retrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
+        return self._documents.nearest(query_bundle.query_str, self._top_k)
+
+    async def _aretrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
+        return await asyncio.to_thread(self._retrieve, query_bundle)
+
+
+def _node(document: UUID, file_name: str, number: int, text: str) -> TextNode:
+    return TextNode(
+        id_=str(uuid5(document, str(number))),
+        text=text,
+        metadata={"file_name": file_name, "chunk_index": number},
+        excluded_embed_metadata_keys=["chunk_index"],
+        excluded_llm_metadata_keys=["chunk_index"],
+        relationships={NodeRelationship.SOURCE: RelatedNodeInfo(node_id=str(document))},
+    )

@@ -1,0 +1,96 @@
+"""The bodies of requests and replies."""
+
+from typing import Self
+
+from llama_index.core.schema import NodeWithScore
+from pydantic import BaseModel, ConfigDict, Field
+
+from llama_index_crag import Correction, Verdict
+from llama_index_crag.request import RequestKind
+
+
+class NewDocument(BaseModel):
+    model_config = ConfigDict(extra="forbid", str_strip_whitespace=True)
+    file_name: str = Field(min_length=1, max_length=255)
+    text: str = Field(pattern=r"[^\s\x00-\x1f\ufeff]")
+
+
+class Added(BaseModel):
+    document_id: str
+    chunks: int
+
+
+class Question(BaseModel):
+    model_config = ConfigDict(extra="forbid", str_strip_whitespace=True)
+    question: str = Field(min_length=1, max_length=2000)
+    top_k: int = Field(5, ge=1, le=20, strict=True)
+
+
+class Source(BaseModel):
+    """`score` is the grade. A web page has its address as `file_name`, and neither id nor index."""
+
+    file_name: str
+    document_id: str | None
+    chunk_index: int | None
+    score: float | None
+
+    @classmethod
+    def of(cls, node: NodeWithScore) -> Self:
+        metadata, score = node.metadata, node.metadata["crag"]["score"]
+        if metadata["crag"]["web"]:
+            return cls(file_name=metadata.get("url") or "web", document_id=None, chunk_index=None, score=score)
+        name, index = metadata["file_name"], metadata["chunk_index"]
+        return cls(file_name=name, document_id=node.node.ref_doc_id, chunk_index=index, score=score)
+
+
+class Evaluation(BaseModel):
+    has_answer: bool
+    confidence: float
+    reason: str
+
+
+class Answer(BaseModel):
+    answer: str
+    sources: list[Source]
+    retrieval_evaluation: Evaluation
+
+    @classmethod
+    def of(cls, text: str, correction: Correction) -> Self:
+        sources = [Source.of(node) for node in evidence(correction)]
+        settled = correction.request is RequestKind.OVERVIEW or (
+            correction.final_verdict is Verdict.CORRECT and not correction.passed_through and not correction.ungraded
+        )
+        evaluation = Evaluation(
+            has_answer=bool(sources) and settled,
+            confidence=max((s.score for s in sources if s.score is not None), default=correction.confidence),
+            reason=_reason(correction),
+        )
+        return cls(answer=text, sources=sources, retrieval_evaluation=evaluation)
+
+
+def evidence(correction: Correction) -> list[NodeWithScore]:
+    """What the answer rests on. A refusal or small talk rests on nothing, and a notice to the generator is no source."""
+    nodes = () if correction.refused or correction.request is RequestKind.SMALL_TALK else correction.nodes
+    return [node for node in nodes if "chunk_index" in node.metadata or node.metadata["crag"].get("web")]
+
+
+_VERDICTS = {
+    Verdict.CORRECT: "The documents answer the question.",
+    Verdict.AMBIGUOUS: "The documents are near the subject, but may not answer the question.",
+    Verdict.INCORRECT: "The documents do not answer the question.",
+}
+
+
+def _reason(correction: Correction) -> str:
+    if correction.passed_through:
+        return "The request seeks no single fact, so nothing was graded."
+    parts = ["The documents could not be graded." if correction.ungraded else _VERDICTS[correction.verdict]]
+    if any(hop.blocked == "budget" for hop in correction.hops):
+        parts.append("The web was not searched: today's search budget is spent.")
+    elif correction.from_web:
+        parts.append("Evidence from the web was added.")
+    elif correction.hops:
+        parts.append("The web search failed." if correction.hops[-1].error else "The web added nothing.")
+    if correction.refused and correction.nodes:
+        parts.append("The generator found no answer in the evidence.")
+    return " ".join(parts)
