@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from llama_index_crag.checking import CheckAnswer as CheckAnswer
+    from llama_index_crag.citations import cited_spans as cited_spans
     from llama_index_crag.correction.carrier import correction_of as correction_of
+    from llama_index_crag.correction.carrier import corrections_of as corrections_of
     from llama_index_crag.correction.limits import Limits as Limits
     from llama_index_crag.correction.policy import Policy as Policy
     from llama_index_crag.correction.record import Correction as Correction
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
     from llama_index_crag.privacy import Privacy as Privacy
     from llama_index_crag.strips import Refiner as Refiner
     from llama_index_crag.tenancy import tenant as tenant
+    from llama_index_crag.tools import CorrectiveTool as CorrectiveTool
     from llama_index_crag.verdict import Thresholds as Thresholds
     from llama_index_crag.verdict import Verdict as Verdict
 
@@ -24,6 +27,7 @@ _HOMES = {
     "Correction": "correction.record",
     "CorrectivePostprocessor": "postprocessor",
     "CorrectiveQueryEngine": "engine",
+    "CorrectiveTool": "tools",
     "Freshness": "freshness",
     "Limits": "correction.limits",
     "Policy": "correction.policy",
@@ -31,7 +35,9 @@ _HOMES = {
     "Refiner": "strips",
     "Thresholds": "verdict",
     "Verdict": "verdict",
+    "cited_spans": "citations",
     "correction_of": "correction.carrier",
+    "corrections_of": "correction.carrier",
     "tenant": "tenancy",
 }
 _PACKAGES = ("graders", "monitoring", "sources", "stores", "tuning")

@@ -56,6 +56,8 @@ _BROAD = re.compile(
     r"|(?:tell|teach) (?:me|us) (?:\w+ ){0,3}?about"
     r"|(?:talk|know|learn)(?: more)? about|what (?:do|can) you (?:know|tell me|say) about"
     r"|what (?:does|do) (?:\w+ ){1,3}?say about|(?:name|find) (?=all|every)"
+    r"|name(?= (?:the )?(?:(?!(?:of|in|on|for|at|to|from|that|which|who)\b)\w+ ){0,2}?\w+(?<![sui])s"
+    r"(?:\W*$| (?:of|in|on|for|at|from|that|which|who)\b))"
     r"|what(?= \w+s are (?:there|available)\W*$)"
     rf"|{_GIVE}(?:(?:a|an|the|some|more"
     rf"|short|brief|quick|full|detailed|complete|comprehensive|thorough|concise) ){{0,3}}"
@@ -105,13 +107,20 @@ def _content(text: str) -> list[str]:
     """The words that name something. Capitals inside a sentence make a name of any word: "The Who", "the US"."""
     text = words.FORMAT.sub(" ", text)
     cased = not (text.isupper() or text.istitle())
-    content = []
+    content, previous = [], ""
     for match in _WORD.finditer(text):
         word = match[0].casefold()
         is_name = cased and len(word) > 1 and match[0] != word and text[: match.start()].rstrip()[-1:].isalnum()
-        if is_name if word in STOP_WORDS else word not in words.EMPTY:
+        if is_name if word in STOP_WORDS else word not in words.EMPTY or _is_generic(previous, word):
             content.append(word)
+        previous = word
     return content
+
+
+def _is_generic(previous: str, word: str) -> bool:
+    """With no determiner, a kind of document points at none: "about email", "explain leases"."""
+    introduced = previous in words.VERBS or previous in ("of", "on")
+    return word in words.KINDS and (previous == "about" or (introduced and word.endswith("s")))
 
 
 def _is_small_talk(tokens: list[str]) -> bool:
@@ -130,7 +139,7 @@ def _is_overview(tokens: list[str], content: list[str]) -> bool:
     if content:
         # "The main risks in this report": aspects that any document has, of a document that is pointed at.
         wants_all = _BROAD.match(" ".join(tokens)) or present & words.WHOLE
-        pointed = words.THE_DOCUMENT.search(" ".join(tokens))
+        pointed = words.THE_DOCUMENT_ITSELF.search(" ".join(tokens))
         # "The key risks" names no other subject, so it points at the documents too.
         unplaced = present & words.WHOLE and ("are" in present or present & words.DIGESTS)
         is_whole = unplaced or (pointed and (wants_all or present & {"are", *words.MANNER}))
@@ -141,12 +150,14 @@ def _is_overview(tokens: list[str], content: list[str]) -> bool:
         return True
     if present & words.POINTERS and not names_documents:
         return False
-    if tokens and tokens[0] in ("is", "are", "does", "do", "was", "were", "did"):
+    if (tokens and tokens[0] in ("is", "are", "does", "do", "was", "were", "did")) or words.DETAIL.match(
+        " ".join(tokens)
+    ):
         return False
     if names_documents:
         if not present.isdisjoint(words.PARTS):
             return True
-        return not present.isdisjoint({"this", "these", "my", "about", "say", "says", "in"} | words.VERBS)
+        return not present.isdisjoint({"this", "these", "about", "say", "says", "in"} | words.VERBS)
     return (tokens[-1:] == ["about"] and len(tokens) > 2) or bool(
         present & {"this", "these"} and present & ({"what", "about"} | words.VERBS)
     )
@@ -154,7 +165,8 @@ def _is_overview(tokens: list[str], content: list[str]) -> bool:
 
 def _is_follow_up(tokens: list[str], content: list[str], *, joined: bool) -> bool:
     present = set(tokens)
-    refers = not present.isdisjoint(words.PRONOUNS)
+    # In "this paper", "this" points at the documents, not at an earlier turn.
+    refers = not words.PRONOUNS.isdisjoint(words.THE_DOCUMENT.sub("", " ".join(tokens)).split())
     if not content:
         return refers or present.isdisjoint(words.DOCUMENTS | words.PARTS | words.WHOLE)
     # "Does it contain sesame?" names a thing that a passage can be checked for; "how much did it grow?" does not.

@@ -18,6 +18,8 @@ DOCUMENTS = _nouns(
     context note email letter transcript manual handbook guide essay story presentation slide deck memo material
     attachment source corpus data folder upload policy proposal study lease meeting author spreadsheet post thread"""
 )
+KINDS = DOCUMENTS - _nouns("document doc file text pdf content context attachment upload material corpus folder")
+"""Kinds of document, which can be a subject too: "tell me about contracts"."""
 DIGESTS = _set(
     """summarise summarize summarized summarised summary summaries overview tl tldr gist recap synopsis rundown
     takeaway takeaways highlights translate translation proofread paraphrase rewrite critique nutshell outline sum
@@ -76,6 +78,10 @@ FORMAT = re.compile(
 )
 _DOCUMENT = rf"(?:this|these|the|my|our) (?:(?:attached|uploaded|whole) )?(?:{'|'.join(sorted(DOCUMENTS))})\b"
 THE_DOCUMENT = re.compile(rf"\b{_DOCUMENT}")
+THE_DOCUMENT_ITSELF = re.compile(rf"\b{_DOCUMENT}(?! (?:{'|'.join(sorted(ASPECTS))})\b)")
+"""Not the first half of a compound, such as "the lease terms"."""
+DETAIL = re.compile(rf"(?:what|which) (?:s|is|are|was|were) (?:the|my|our) (?:{'|'.join(sorted(KINDS))}) (?:of|in|on) ")
+"""One thing that a document holds: "what is the email in this letter?"."""
 IN_THE_DOCUMENT = re.compile(rf"\b(?:in|from|across) {_DOCUMENT}\W*$", re.IGNORECASE)
 _POINTED = (
     r"(?:this|these|the (?:attached|uploaded|provided|above|following))\b"

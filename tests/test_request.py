@@ -19,6 +19,7 @@ REQUESTS = {
         summarize the employment agreement above | Summarise this, keep it short | Summarise this in 2-3 sentences
         Please provide a comprehensive summary | Generate 5 quiz questions from this document | Condense this
         What are the key risks? | What is the tone of this essay? | Break this down for me | Summarize the text so far
+        What is my contract about? | Tell me about my lease | What is the content of this file? | describe documents
     """,
     RequestKind.SMALL_TALK: """
         hi | Hello there! | thanks, that helps | who are you? | Good morning | thank you so much | ok | bye | 👍
@@ -42,6 +43,9 @@ REQUESTS = {
         Summarise this year's Eurovision | Summarise this contract's termination clause | list ingredients of the dahl
         Which is better, the dahl or the korma? | Give me a comprehensive overview of Mars | What allergens are there?
         What do tea and coffee have in common? | Brief me on the merger | Summarise the key risks of smoking
+        Tell me about contracts | explain leases | What does the handbook say about email? | overview of policies
+        Name the allergens | name three vegan meals on the menu | Give me an overview of the lease terms
+        Summarise the contract deadlines
     """,
     RequestKind.FACT: """
         hi, what is the refund period? | does it contain sesame? | Who wrote Hamlet? | is it vegan? | refund period
@@ -55,6 +59,8 @@ REQUESTS = {
         Is there a test? | What is a lease? | Do all meals contain nuts? | Is the data in the report?
         What is IT? | list price of the Model 3? | Review date? | contrast ratio of the monitor
         How do I upload my documents? | How do I translate a document? | When does this lease start?
+        Who is the author of this paper? | When is this meeting? | What is my email? | What's my policy?
+        What is the email in this letter? | Name the capital of Texas | Name the boss | name of the process
     """,
 }
 CASES = [

@@ -5,10 +5,11 @@ being immutable, is shared rather than repeated by every copy.
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from llama_index.core.bridge.pydantic import BaseModel
 from llama_index.core.schema import NodeWithScore, TextNode
 
 from llama_index_crag.codec import from_plain, to_plain
@@ -40,19 +41,19 @@ def notice_node(correction: Correction, text: str) -> NodeWithScore:
 
 
 def corrections_of(response: object) -> list[Correction]:
-    """Every correction behind a response, a chat response or a list of nodes, in order; empty if there is none."""
+    """Every correction behind a result, in order; empty if there is none.
+
+    It takes a response, a chat response, a tool's or an agent's output, a workflow event, a node, or a list or
+    dictionary of them.
+    """
     records: dict[str, list[NodeWithScore]] = {}
-    seen: set[int] = set()
-    for note, node in _notes(response):
-        nodes = records.setdefault(note["record"], [])
-        if node is not None and not note.get("notice") and id(node.node) not in seen:
-            seen.add(id(node.node))
-            nodes.append(node)
+    for record, node in _records(response, {}):
+        records.setdefault(record, []).extend([node] if node else [])
     return [replace(from_plain(Correction, json.loads(r)), nodes=tuple(nodes)) for r, nodes in records.items()]
 
 
 def correction_of(response: object) -> Correction:
-    """The correction of a response or chat response; the last one, if it rests on several."""
+    """The correction of anything that `corrections_of` takes; the last one, if it rests on several."""
     corrections = corrections_of(response)
     if not corrections:
         raise NoCorrectionError(
@@ -62,18 +63,38 @@ def correction_of(response: object) -> Correction:
     return corrections[-1]
 
 
-def _notes(response: object) -> Iterator[tuple[Mapping[str, Any], NodeWithScore | None]]:
-    nodes = response if isinstance(response, list | tuple) else getattr(response, "source_nodes", None) or ()
-    for node in nodes:
-        if isinstance(node, NodeWithScore) and (note := _note(node.node.metadata)):
-            yield note, node
-    if note := _note(getattr(response, "metadata", None)):
-        yield note, None
+def _records(value: object, seen: dict[int, object]) -> Iterator[tuple[str, NodeWithScore | None]]:
+    """Each record found in a value, with the evidence node that carries it, if one does."""
+    identity = value.node if isinstance(value, NodeWithScore) else value
+    if id(identity) in seen:
+        return
+    seen[id(identity)] = identity  # Held, so that no other object gets its id.
+    if isinstance(value, NodeWithScore):
+        if note := _note(value.node.metadata):
+            yield note["record"], None if note.get("notice") else value
+    elif isinstance(value, Correction) and not value.nodes:
+        yield attach(value), None
+    else:
+        for part in _parts(value):
+            yield from _records(part, seen)
+        if note := _note(getattr(value, "metadata", None)):
+            yield note["record"], None
+
+
+def _parts(value: object) -> Iterable[object]:
+    if isinstance(value, list | tuple):
+        return value
+    if isinstance(value, Mapping):
+        return value.values()
+    if isinstance(value, Correction):
+        return value.nodes
+    if nodes := getattr(value, "source_nodes", None):
+        return [nodes]
+    if isinstance(value, BaseModel):
+        # Tool outputs, agent outputs and workflow events. An event keeps its result and loose fields in private.
+        return [*vars(value).values(), *(value.__pydantic_private__ or {}).values()]
     # A chat response that wraps a query engine lists that engine's response as a tool output.
-    if isinstance(outputs := getattr(response, "__dict__", {}).get("sources"), list):
-        for output in outputs:
-            if (inner := getattr(output, "raw_output", None)) is not None and not nodes:
-                yield from _notes(inner)
+    return [getattr(value, "__dict__", {}).get("sources")]
 
 
 def _note(metadata: object) -> Mapping[str, Any] | None:

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from llama_index.core.schema import Node, NodeWithScore, TextNode
+from llama_index.core.node_parser.text.sentence_window import DEFAULT_OG_TEXT_METADATA_KEY
+from llama_index.core.schema import BaseNode, Node, NodeWithScore, TextNode
 
 from llama_index_crag.correction.graded import Graded
 from llama_index_crag.correction.record import KEY
@@ -19,8 +20,12 @@ def evidence_node(graded: Graded, spans: Sequence[Span]) -> NodeWithScore:
     if tuple(spans) != ((0, len(graded.text)),):
         node.set_content(recompose(graded.text, spans))
         node.embedding = None
+        _hide_copies(node, graded.text)
         if spans and isinstance(node, TextNode) and (start := node.start_char_idx) is not None:
-            node.start_char_idx, node.end_char_idx = start + spans[0][0], start + spans[-1][1]
+            # A window that replaced a sentence still has the sentence's offsets, which say nothing of the strips.
+            fits = node.end_char_idx in (None, start + len(graded.text))
+            node.start_char_idx = start + spans[0][0] if fits else None
+            node.end_char_idx = start + spans[-1][1] if fits else None
     _screen_metadata(graded.node)
     node.metadata[KEY] = {
         "origin": graded.origin,
@@ -37,6 +42,17 @@ def evidence_node(graded: Graded, spans: Sequence[Span]) -> NodeWithScore:
         if isinstance(node, TextNode | Node):
             node.text_template = f"<{WEB_TAG}>\n{{metadata_str}}\n{{content}}\n</{WEB_TAG}>"
     return graded.node
+
+
+def _hide_copies(node: BaseNode, text: str) -> None:
+    """Metadata that repeats the untrimmed text, as a sentence window's does, would bring it back into the prompt."""
+    node.excluded_llm_metadata_keys += [
+        key
+        for key, value in node.metadata.items()
+        if key not in node.excluded_llm_metadata_keys
+        and isinstance(value, str)
+        and (text in value or (key == DEFAULT_OG_TEXT_METADATA_KEY and value in text))
+    ]
 
 
 def _screen_metadata(node: NodeWithScore) -> None:

@@ -40,6 +40,14 @@ class Raw:
     reset: bool = False
 
 
+@dataclass(frozen=True)
+class ToolCall:
+    """A reply of `FakeOpenAI` that calls a tool with one `input`."""
+
+    name: str
+    input: str
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"  # Keep-alive is what binds a client to its first event loop.
     disable_nagle_algorithm = True
@@ -124,15 +132,21 @@ class FakeOpenAI(_Fake):
         if isinstance(text, Raw):
             return text
         head = {"id": "chatcmpl-1", "created": 0, "model": request.body["model"]}
+        called = {}
+        if isinstance(text, ToolCall):
+            function = {"name": text.name, "arguments": json.dumps({"input": text.input})}
+            call = {"index": 0, "id": f"call_{len(self.requests)}", "type": "function", "function": function}
+            text, called = "", {"tool_calls": [call]}
         if request.body.get("stream"):
             deltas = [{"role": "assistant", "content": word} for word in re.findall(r"\S+\s*|\s+", text)]
+            deltas += [{"role": "assistant", **called}] if called else []
             choices = [{"index": 0, "delta": d, "finish_reason": None if d else "stop"} for d in [*deltas, {}]]
             events = [json.dumps({**head, "object": "chat.completion.chunk", "choices": [c]}) for c in choices]
             stream = "".join(f"data: {event}\n\n" for event in [*events, "[DONE]"])
             return Raw(body=stream.encode(), headers={"Content-Type": "text/event-stream"})
         read, written = len(request.prompt.split()), len(text.split())
         usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-        choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
+        choice = {"index": 0, "message": {"role": "assistant", "content": text, **called}, "finish_reason": "stop"}
         return Raw(body={**head, "object": "chat.completion", "choices": [choice], "usage": usage})
 
 
