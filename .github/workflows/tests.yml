@@ -1,0 +1,34 @@
+name: Tests
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  workflow_call:
+
+permissions:
+  contents: read
+
+jobs:
+  tests:
+    name: Python ${{ matrix.python }}, ${{ matrix.resolution }}
+    runs-on: ubuntu-latest
+    # Debian, since Ubuntu's Chromium is a snap.
+    container: python:${{ matrix.python }}-bookworm
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { python: "3.14", resolution: highest }
+          - { python: "3.11", resolution: lowest-direct }
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - run: .ci/system
+      - run: pip install uv
+      - run: uv venv && uv pip install --resolution ${{ matrix.resolution }} -e ".[dev]"
+      - run: .venv/bin/pytest -n 2
+      - if: matrix.resolution == 'highest'
+        run: .venv/bin/ruff check . && .venv/bin/ruff format --check . && .venv/bin/mypy

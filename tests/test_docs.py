@@ -1,0 +1,134 @@
+"""Runs the manual's Python blocks and the notebook, and follows the manual's links.
+
+The blocks of a page run in order, in a folder that holds a copy of examples/, with `index`, `llm`, `question` and
+`nodes` defined. Tavily, Wikipedia and OpenAI are loopback stand-ins, and Redis is a server of the test's own.
+"""
+
+import ast
+import asyncio
+import inspect
+import re
+import shutil
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+
+import nbformat
+import pytest
+from llama_index.core import Settings, VectorStoreIndex
+
+from llama_index_crag.corpus.index import open_folders
+from llama_index_crag.encoder.embedding import LocalEmbedding
+from llama_index_crag.engine import DEFAULT_REFUSAL
+from llama_index_crag.sources.tavily.request import Connection
+from tests.support.llms import ScriptedLLM, script
+from tests.support.manual import blocks, broken_links, links
+from tests.support.redis import redis_server
+from tests.support.servers import FakeOpenAI, FakeTavily, FakeWiki, result
+
+ROOT = Path(__file__).parents[1]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
+    *sorted([*ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")]),
+]
+QUESTION = "Does the lentil dahl contain sesame?"
+ANSWER = "The lentil dahl contains sesame."
+WEB = "A slice of lemon tart has 310 calories."
+REDIS_URL = re.compile(r"redis://[^\"']+")
+
+
+def name(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+def execute(code, filename, names):
+    """As a notebook would: `await` may stand at the top level."""
+    outcome = eval(compile(code, filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
+    if inspect.iscoroutine(outcome):
+        asyncio.run(outcome)
+
+
+@pytest.fixture(scope="module")
+def chunks(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CRAG_INDEX_DIR", str(tmp_path_factory.mktemp("indexes")))
+        with open_folders([ROOT / "examples/meals"], LocalEmbedding()) as [meals]:
+            return [found.node for found in meals.index.as_retriever(similarity_top_k=1000).retrieve(QUESTION)]
+
+
+@pytest.fixture
+def world(monkeypatch, tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("llama_index_crag.tuning.grading.cache_dir", lambda: tmp_path)
+    reply = script("sesame", answer=ANSWER)
+    llm = ScriptedLLM(reply)
+    monkeypatch.setattr(Settings, "_llm", llm)
+    monkeypatch.setattr(Settings, "_embed_model", LocalEmbedding())
+    # A real module, since dataclasses and Pydantic look a class's annotations up in its module.
+    monkeypatch.setitem(sys.modules, "snippet", ModuleType("snippet"))
+    with FakeTavily([result(WEB)]) as tavily, FakeWiki(WEB) as wiki, FakeOpenAI(lambda r: reply(r.prompt)) as openai:
+        connect = Connection.__init__
+        monkeypatch.setattr(Connection, "__init__", lambda self, key, base_url: connect(self, key, tavily.url))
+        monkeypatch.setattr("llama_index_crag.sources.wikipedia.source.address", lambda option, url: wiki.url)
+        monkeypatch.setenv("TAVILY_API_KEY", "tvly-test-key")
+        monkeypatch.setenv("OPENAI_API_KEY", "sk-test-key")
+        monkeypatch.setenv("OPENAI_API_BASE", openai.url)
+        monkeypatch.setenv("CRAG_INDEX_DIR", str(tmp_path / "indexes"))
+        yield SimpleNamespace(llm=llm, names=vars(sys.modules["snippet"]))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page.read_text("utf-8"))], ids=name)
+def test_the_snippets_run(page, chunks, world, tmp_path):
+    index = VectorStoreIndex([chunk.model_copy(deep=True) for chunk in chunks])
+    nodes = index.as_retriever(similarity_top_k=3).retrieve(QUESTION)
+    world.names.update(index=index, llm=world.llm, question=QUESTION, nodes=nodes)
+    text = page.read_text("utf-8")
+    with ExitStack() as servers:
+        if any(REDIS_URL.search(block.code) for block in blocks(text)):
+            text = REDIS_URL.sub(servers.enter_context(redis_server(tmp_path)).url, text)
+        for block in blocks(text):
+            if block.runs:
+                execute(block.code, str(page), world.names)
+            else:
+                ast.parse(block.code, str(page))
+
+
+def test_the_notebook_runs(world, monkeypatch, capsys):
+    monkeypatch.chdir("examples")
+    monkeypatch.delenv("OPENAI_API_KEY")
+    notebook = nbformat.read("quickstart.ipynb", as_version=4)
+    nbformat.validate(notebook)
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            execute(cell.source, f"cell {cell.id}", world.names)
+    out = capsys.readouterr().out
+    assert "contains sesame and mustard" in out and DEFAULT_REFUSAL in out
+    assert "incorrect -> correct" in out and "310 calories" in out
+    assert not world.llm.prompts
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_links_and_anchors_resolve(page):
+    assert broken_links(page) == []
+
+
+def test_the_readme_lists_every_page():
+    listed = {link.partition("#")[0] for link in links((ROOT / "README.md").read_text("utf-8"))}
+    assert {name(page) for page in ROOT.glob("docs/*.md")} - listed == set()
+
+
+def test_a_broken_link_is_found(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("# A `b.c`, d\n[ok](#a-bc-d) [ok](page.md) [`x`](gone.md) [y](page.md#gone) `f[0](x)`\n")
+    assert broken_links(page) == ["gone.md", "page.md#gone"]
+
+
+def test_only_a_block_right_after_a_reason_is_left_out():
+    block = "```python\n1 / 0\n```\n\n"
+    found = blocks(f"The tests do not run this block, since it divides by zero.\n\n{block}{block}")
+    assert [block.runs for block in found] == [False, True]
+    with pytest.raises(ZeroDivisionError):
+        execute(found[1].code + "await None", "page", {})
