@@ -82,7 +82,7 @@ class Agent:
         )
         try:
             response = await engine.aquery(asked.question)
-            pieces = []
+            pieces: list[str] = []
             if isinstance(response, AsyncStreamingResponse):
                 async for piece in response.async_response_gen():
                     # The refusal that stands in for a silent generator is not sent.

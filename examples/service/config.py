@@ -12,7 +12,7 @@ from llama_index_crag.engine import DEFAULT_REFUSAL
 
 
 def _secret(given: SecretStr) -> SecretStr:
-    """ "env:NAME" stands for that variable's value."""
+    """`env:NAME` stands for the value of that variable."""
     value = given.get_secret_value()
     if value.startswith("env:") and not (value := os.environ.get(value.removeprefix("env:"), "")):
         raise ValueError("the environment variable that it names is not set")
@@ -36,16 +36,16 @@ class Tenant(Section):
     language: Text = "English"
     tone: Text = "plain"
     refusal: Text = DEFAULT_REFUSAL
-    daily_questions: int = Field(1000, ge=0)
-    daily_searches: int = Field(100, ge=0)
+    daily_questions: int = Field(default=1000, ge=0)
+    daily_searches: int = Field(default=100, ge=0)
 
 
 class Generator(Section):
     model: Text = "gpt-4o-mini"
     api_key: Secret = SecretStr("none")  # The client insists on a key, even for a server that ignores it.
     url: Url | None = None
-    timeout: float = Field(60, gt=0)
-    context_window: int | None = Field(None, gt=0)
+    timeout: float = Field(default=60, gt=0)
+    context_window: int | None = Field(default=None, gt=0)
 
 
 class Tavily(Section):
@@ -62,7 +62,7 @@ class Config(Section):
     # An id names a collection and a file, so it has one case and no dots.
     tenants: dict[Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_-]{0,63}$")], Tenant] = Field(min_length=1)
     data: Path = Path("service-data")
-    max_request_bytes: int = Field(1_000_000, gt=0)
+    max_request_bytes: int = Field(default=1_000_000, gt=0)
     log_text: bool = False
     generator: Generator | None = None
     tavily: Tavily | None = None

@@ -69,7 +69,7 @@ class Answer(BaseModel):
 
 
 def evidence(correction: Correction) -> list[NodeWithScore]:
-    """What the answer rests on. A refusal or small talk rests on nothing, and a notice to the generator is no source."""
+    """What the answer rests on. A refusal or small talk rests on nothing, and a notice is no source."""
     nodes = () if correction.refused or correction.request is RequestKind.SMALL_TALK else correction.nodes
     return [node for node in nodes if "chunk_index" in node.metadata or node.metadata["crag"].get("web")]
 
