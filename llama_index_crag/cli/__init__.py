@@ -9,12 +9,13 @@ import os
 import sys
 from collections.abc import Sequence
 
-from llama_index_crag.cli import ask, calibrate, download, eval, generate, label, report, terminal
+from llama_index_crag.cli import ask, calibrate, chat, download, eval, generate, label, report, terminal
 from llama_index_crag.errors import CragError
 
 COMMANDS = {
     "ask": ask,
     "calibrate": calibrate,
+    "chat": chat,
     "download": download,
     "generate": generate,
     "label": label,

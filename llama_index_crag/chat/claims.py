@@ -1,0 +1,73 @@
+"""The local test of whether two strips give different values for one thing. Its rules know English."""
+
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import lru_cache
+
+from llama_index_crag.words import content_words
+
+_SCALES = {"k": 3, "thousand": 3, "M": 6, "million": 6, "B": 9, "bn": 9, "billion": 9, "trillion": 12}
+_NUMBER = re.compile(
+    rf"(?<![\w.,-])(\d{{1,15}}(?:,\d{{3}}){{0,5}}(?:\.\d{{1,9}})?)(?!\d)(?: ?({'|'.join(_SCALES)})\b)?"
+)
+_YEAR = re.compile(r"(?:1[89]|20)\d\d")
+_NAMED_BEFORE = re.compile(r"\b(?![A-Z]{3} $)([a-z]?[A-Z]\w*|version|model) $")
+_NAME = re.compile(r"\b[a-z]?[A-Z]\w*")
+_IS_NAME = re.compile(r"\b(?:is|was|are|were)((?: [A-Z][\w'’-]{1,30}){1,4})\.?$")
+_NEGATION = re.compile(r"\b(?:not|no|never|cannot)\b|n['’]t\b", re.IGNORECASE)
+_FILLER = frozenset(content_words("now actually total approximately around roughly exactly reported never cannot"))
+_OVERLAP = 0.6
+
+
+@dataclass(frozen=True)
+class Claim:
+    subject: frozenset[str]
+    names: frozenset[str]
+    years: frozenset[str]
+    values: frozenset[Decimal | str]
+    negated: bool
+
+    def resembles(self, other: "Claim") -> bool:
+        """Whether the two may be about one thing. With different years or names they are not."""
+        if self.years and other.years and self.years != other.years:
+            return False
+        if self.names - other.subject and other.names - self.subject:
+            return False
+        shared = len(self.subject & other.subject)
+        return shared > 0 and shared >= _OVERLAP * min(len(self.subject), len(other.subject))
+
+    def agrees(self, other: "Claim") -> bool:
+        """Whether `other` says this too."""
+        same = self.values <= other.values and self.negated == other.negated
+        return same and self.resembles(other) and self.years <= other.years and self.subject <= other.subject
+
+    def differs(self, other: "Claim") -> bool:
+        if self.negated != other.negated:
+            return self.values == other.values
+        return not self.negated and bool(self.values - other.values and other.values - self.values)
+
+
+@lru_cache(maxsize=1024)
+def claim_of(text: str) -> Claim:
+    values: set[Decimal | str] = set()
+    years, labels = set(), set()
+
+    def take(number: re.Match[str]) -> str:
+        before = text[max(0, number.start() - 30) : number.start()]
+        if not number[2] and _YEAR.fullmatch(number[1]) and not before.endswith(tuple("$£€")):
+            years.add(number[1])
+        elif not number[2] and (name := _NAMED_BEFORE.search(before)) and content_words(name[1]):
+            labels.add(f"{name[1]} {number[1]}".casefold())  # "Model 3" is a product, not a quantity.
+        else:
+            values.add(Decimal(number[1].replace(",", "")).scaleb(_SCALES.get(number[2], 0)))
+        return " "
+
+    rest = _NUMBER.sub(take, text)
+    if not values and (named := _IS_NAME.search(rest)):
+        values.update(content_words(named[1]))
+        rest = rest[: named.start()]
+    labels.update(re.findall(r"(?<=\w )[A-Z]\b", rest))  # "Plan A" ends in a stop word.
+    names = set(content_words(" ".join(_NAME.findall(rest)))) - _FILLER | labels
+    subject = set(content_words(rest)) - _FILLER | labels
+    return Claim(*map(frozenset, (subject, names, years, values)), bool(_NEGATION.search(text)))  # type: ignore[arg-type, call-arg]

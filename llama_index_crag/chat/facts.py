@@ -1,0 +1,97 @@
+"""What a conversation has been told, and by whom."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+from llama_index.core.schema import NodeWithScore, TextNode
+
+from llama_index_crag.correction.record import KEY, Correction, NodeGrade, Original
+from llama_index_crag.nodes import Span
+from llama_index_crag.strips.recomposing import merged, recompose
+from llama_index_crag.strips.splitting import split
+from llama_index_crag.verdict import Verdict
+from llama_index_crag.words import content_words
+
+ANSWER = "the assistant"
+"""The source of a claim that an answer made without evidence."""
+LONGEST = 1000
+"""Characters, of a fact or of its source's name."""
+
+
+class State(StrEnum):
+    VERIFIED = "verified"
+    UNVERIFIED = "unverified"
+    CONFLICTED = "conflicted"
+
+
+@dataclass(frozen=True)
+class Fact:
+    """A verbatim strip. `time` is when evidence last held it, in seconds since the epoch; `confidence` is its grade."""
+
+    text: str
+    source: str
+    time: float
+    confidence: float
+    state: State
+    about: tuple[str, ...] = ()
+    """The question's words that its passage holds. They tell one product's "Price: 5" from another's."""
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.text, self.source
+
+
+def facts_in(correction: Correction, now: float) -> list[Fact]:
+    """The strips of the evidence. Only those of a current, Correct passage are verified."""
+    if correction.refused or correction.passed_through or correction.shadow:
+        return []
+    asked, facts = set(content_words(correction.question)), {}
+    for node, grade, original in _evidence(correction):
+        state = State.VERIFIED if grade.verdict is Verdict.CORRECT and not grade.stale else State.UNVERIFIED
+        about = tuple(sorted(asked.intersection(content_words(f"{grade.title} {original.text}"))))
+        for start, end in _strips(node, original):
+            if end - start <= LONGEST:
+                fact = Fact(original.text[start:end], source_of(grade, original), now, grade.score or 0.0, state, about)
+                facts[fact.key] = fact
+    return list(facts.values())
+
+
+def without(correction: Correction, wrong: Collection[tuple[str, str]]) -> Correction:
+    """The correction less the strips with these keys. It trims the correction's own nodes in place."""
+    emptied = set()
+    for node, grade, original in _evidence(correction):
+        strips, source = _strips(node, original), source_of(grade, original)
+        kept = [span for span in strips if (original.text[slice(*span)], source) not in wrong]
+        if not kept and strips:
+            emptied.add(id(node))
+        elif kept != strips:
+            inner, note = node.node, node.node.metadata[KEY]
+            if note["spans"] and isinstance(inner, TextNode) and inner.start_char_idx is not None:
+                offset = inner.start_char_idx - note["spans"][0][0]
+                inner.start_char_idx, inner.end_char_idx = offset + kept[0][0], offset + kept[-1][1]
+            inner.set_content(recompose(original.text, kept))
+            note.update(spans=[list(span) for span in merged(original.text, kept)], verbatim=True)
+    return replace(correction, nodes=tuple(node for node in correction.nodes if id(node) not in emptied))
+
+
+def source_of(grade: NodeGrade, original: Original) -> str:
+    return (original.url or original.file_name or grade.title or grade.source_id)[:LONGEST]
+
+
+def passages(correction: Correction) -> list[tuple[NodeGrade, Original]]:
+    grades = [*correction.grades, *(grade for hop in correction.hops for grade in hop.grades)]
+    return list(zip(grades, correction.originals, strict=False))
+
+
+def _evidence(correction: Correction) -> Iterator[tuple[NodeWithScore, NodeGrade, Original]]:
+    graded = {grade.source_id: (grade, original) for grade, original in passages(correction) if grade.kept}
+    for node in correction.nodes:
+        if found := graded.get(node.node.metadata[KEY]["source_id"]):
+            yield node, *found
+
+
+def _strips(node: NodeWithScore, original: Original) -> list[Span]:
+    note = node.node.metadata[KEY]
+    spans = note["spans"] or note.get("condensed_from", ())
+    return [(start + a, start + b) for start, end in spans for a, b in split(original.text[start:end])]

@@ -1,0 +1,192 @@
+import asyncio
+from pathlib import Path
+
+import pytest
+from llama_index.core import VectorStoreIndex
+from llama_index.core.embeddings import MockEmbedding
+from llama_index.core.llms import ChatMessage
+from llama_index.core.memory import Memory
+
+from llama_index_crag import CorrectivePostprocessor, CorrectiveQueryEngine, correction_of
+from llama_index_crag.chat import CorrectiveChatEngine, Fact, FactKeeper, State, contradictions, keeping, standalone
+from llama_index_crag.stores import MemoryStore, SQLiteStore, StoreError
+from llama_index_crag.tenancy import tenant
+from tests.support.llms import ScriptedLLM
+from tests.support.nodes import node
+from tests.support.parts import FixedRetriever, FixedSource, WordGrader
+
+ASK = "What was Acme revenue in 2023?"
+FIVE, TEN = "Acme revenue was 5M in 2023.", "Acme revenue was 10M in 2023."
+
+
+class Talk:
+    """A conversation whose retriever finds what each turn says."""
+
+    def __init__(self, mode, streams, fallback=None, llm=None, answer="Noted.", check=False, **options):
+        self.mode, self.streams, self.records = mode, streams, []
+        self.retriever, self.generator = FixedRetriever([]), ScriptedLLM(answer)
+        corrector = CorrectivePostprocessor(WordGrader(revenue=0.9, Acme=0.5), fallback, monitor=self.records.append)
+        engine = CorrectiveQueryEngine.from_args(
+            self.retriever, self.generator, corrector=corrector, check_answer=check
+        )
+        self.chat = CorrectiveChatEngine(engine, llm, **options)
+
+    def __call__(self, message, history=None, **files):
+        self.retriever.nodes = [node(text, name, file_name=name) for name, text in files.items()]
+        if self.mode == "async":
+            return asyncio.run(self._awaited(message, history))
+        response = (self.chat.stream_chat if self.streams else self.chat.chat)(message, history)
+        if self.streams:
+            assert "".join(response.response_gen) == str(response)
+        return response
+
+    async def _awaited(self, message, history):
+        response = await (self.chat.astream_chat if self.streams else self.chat.achat)(message, history)
+        if self.streams:
+            assert "".join([token async for token in response.async_response_gen()]) == str(response)
+        return response
+
+    @property
+    def states(self):
+        return {fact.text: fact.state for fact in self.chat.facts}
+
+
+@pytest.fixture(params=[False, True], ids=["whole", "streamed"])
+def talk(request, mode):
+    return lambda **options: Talk(mode, request.param, **options)
+
+
+def test_every_kind_of_turn_has_a_correction_and_one_record(talk):
+    llm = ScriptedLLM()
+    say = talk(llm=llm)
+    responses = [say("hi"), say(ASK, report="Our vans are red."), say("thanks, that helps")]
+    assert [correction_of(r).refused for r in responses] == [False, True, False]
+    assert (len(say.records), len(say.chat.chat_history), llm.prompts) == (3, 6, [])
+
+
+@pytest.mark.parametrize(
+    ("reply", "question"),
+    [
+        ("How much did Acme revenue grow in 2023?", "How much did Acme revenue grow in 2023?"),
+        ("How much did Acme revenue grow from 99M?", "how much did Acme revenue grow?"),
+        ("I'm sorry, I cannot help.", "how much did Acme revenue grow?"),
+        (RuntimeError("down"), "how much did Acme revenue grow?"),
+    ],
+)
+def test_a_follow_up_stands_alone_and_no_earlier_answer_is_evidence(talk, reply, question):
+    say = talk(llm=ScriptedLLM(reply), answer="It was 99M.")
+    say(ASK, report=FIVE)
+    correction = correction_of(say("and how much did it grow?", report=FIVE))
+    assert (correction.question, correction.usage.llm_calls) == (question, 1)
+    assert "99M" not in say.generator.prompts[-1]
+
+
+def test_a_given_history_replaces_the_memory_and_reset_forgets(talk):
+    say = talk()
+    response = say("And in 2022?", [ChatMessage(ASK), ChatMessage("5M", role="assistant")], report=FIVE)
+    assert correction_of(response).question == "What was Acme revenue in 2022?"
+    assert len(say.chat.chat_history) == 4
+    say.chat.reset()
+    assert say.chat.chat_history == say.chat.facts == []
+
+
+def test_only_correct_evidence_verifies_and_a_wrong_claim_is_owned(talk):
+    say = talk(answer=TEN, check=True)
+    say(ASK, leaflet="Acme makes anvils.")
+    assert say.states == {"Acme makes anvils.": State.UNVERIFIED, TEN: State.UNVERIFIED}
+    say.generator.reply = FIVE
+    assert f"my earlier answer was wrong to say “{TEN}”" in str(say(ASK, report=FIVE))
+    assert say.states == {"Acme makes anvils.": State.UNVERIFIED, FIVE: State.VERIFIED}
+
+
+@pytest.mark.parametrize("fallback", [None, FixedSource(FIVE, TEN), FixedSource(error=OSError("down"))])
+def test_an_unbroken_tie_states_both(talk, fallback):
+    say = talk(fallback=fallback)
+    say(ASK, report=FIVE)
+    assert f"report says “{FIVE}”; audit says “{TEN}”" in str(say(ASK, audit=TEN))
+    assert say.states == {FIVE: State.CONFLICTED, TEN: State.CONFLICTED}
+    assert TEN in str(say(ASK, report=FIVE))
+
+
+def test_the_fallback_shows_the_earlier_answer_wrong(talk):
+    say = talk(fallback=FixedSource("In 2023 Acme reported revenue of 10 million."))
+    say(ASK, report=FIVE)
+    response = say(ASK, audit=TEN, report=FIVE)
+    assert "my earlier answer was wrong. " in str(response)
+    assert "5M" not in say.generator.prompts[-1]
+    assert (say.states, len(correction_of(response).hops), len(say.records)) == ({TEN: State.VERIFIED}, 1, 2)
+
+
+def test_the_fallback_upholds_the_kept_fact(talk):
+    say = talk(fallback=FixedSource(FIVE))
+    say(ASK, report=FIVE)
+    assert "wrong" not in str(say(ASK, audit=TEN))
+    assert FIVE in say.generator.prompts[-1]
+    assert "10M" not in say.generator.prompts[-1]
+    assert say.states == {FIVE: State.VERIFIED}
+
+
+@pytest.mark.parametrize(("reply", "notices"), [("[]", 0), ("[2]", 1), ("no idea", 3), ("[9]", 3)])
+def test_one_call_judges_every_pair(mode, reply, notices):
+    llm = ScriptedLLM(lambda prompt: ASK if standalone.OPENING in prompt else reply)
+    say = Talk(mode, False, llm=llm)
+    say(ASK, a=FIVE)
+    response = say(ASK, b=TEN, c="Acme revenue was 7M in 2023.")
+    assert len(response.metadata["notices"]) == notices
+    assert sum(contradictions.OPENING in prompt for prompt in llm.prompts) == 1
+
+
+def test_facts_expire_are_checked_again_and_are_bounded(mode):
+    now = [0]
+    say = Talk(mode, False, keeper=FactKeeper(ttl=10, max_facts=2, clock=lambda: now[0]))
+    say(ASK, report=FIVE)
+    now[0] = 11
+    assert say.states == {FIVE: State.UNVERIFIED}
+    say(ASK, report=FIVE)
+    assert say.states == {FIVE: State.VERIFIED}
+    now[0] = 22
+    assert "out of date" in str(say(ASK, report=TEN))
+    for year in (2020, 2021, 2022):
+        now[0] += 1
+        assert str(say(ASK, report=f"Acme revenue was {now[0]}M in {year}.")) == "Noted."
+    assert [fact.time for fact in say.chat.facts] == [24, 25]
+
+
+def test_facts_persist_for_their_tenant_and_conversation_only(mode, tmp_path):
+    def resumed(name):
+        return Talk(mode, False, keeper=FactKeeper(SQLiteStore(tmp_path / "facts.db")), conversation_id=name)
+
+    with tenant("a"):
+        resumed("one")(ASK, report=FIVE)
+        assert (list(resumed("one").states), resumed("two").states) == ([FIVE], {})
+    with tenant("b"):
+        assert resumed("one").states == {}
+
+
+@pytest.mark.parametrize("method", ["get", "set"])
+def test_a_store_outage_fails_no_turn_and_loses_no_fact(mode, method, monkeypatch):
+    def down(*args, **kwargs):
+        raise StoreError("down")
+
+    say = Talk(mode, False, keeper=FactKeeper(MemoryStore()))
+    say(ASK, report=FIVE)
+    with monkeypatch.context() as patch:
+        patch.setattr(MemoryStore, method, down)
+        assert str(say(ASK, other="Acme revenue comes from anvils.")) == "Noted."
+    assert list(say.states) == [FIVE]
+
+
+def test_from_index_with_llamaindex_memory(call):
+    index = VectorStoreIndex([node(FIVE).node], embed_model=MockEmbedding(embed_dim=4))
+    corrector, memory = CorrectivePostprocessor(WordGrader(revenue=0.9)), Memory.from_defaults()
+    chat = CorrectiveChatEngine.from_index(index, corrector, llm=ScriptedLLM("5M."), memory=memory, similarity_top_k=1)
+    assert str(call(chat, "chat", ASK)) == "5M."
+    assert [message.content for message in memory.get_all()] == [ASK, "5M."]
+
+
+def test_the_stored_format():
+    sample = (Path(__file__).parents[1] / "samples" / "chat-facts-1.json").read_text().strip()
+    facts = [Fact(FIVE, "report.md", 1000.0, 0.9, State.VERIFIED, ("acm", "revenu"))]
+    assert (keeping.decode(sample), keeping.encode(facts)) == (facts, sample)
+    for damaged in (sample[:-9], "[]", sample.replace('"format": 1', '"format": 2')):
+        assert keeping.decode(damaged) == []

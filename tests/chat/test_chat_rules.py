@@ -1,0 +1,50 @@
+import pytest
+
+from llama_index_crag.chat import Fact, State
+from llama_index_crag.chat.contradictions import Pair, candidates
+from llama_index_crag.chat.follow_ups import resolve
+from llama_index_crag.correction.record import Correction
+from llama_index_crag.verdict import Verdict
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        ("Revenue was 5M.", "Revenue is now 10M.", True),
+        ("Revenue was $5 million in 2023.", "In 2023, revenue was $10 million.", True),
+        ("The dahl contains sesame.", "The dahl does not contain sesame.", True),
+        ("The director is Ada Byron.", "The director is Alan Turing.", True),
+        ("Revenue was 5M.", "Revenue was 5,000,000.", False),
+        ("Revenue was 5M in 2022.", "Revenue was 10M in 2023.", False),
+        ("Revenue in Q1 was 5M.", "Revenue in Q2 was 10M.", False),
+        ("Alpha costs 5 euros.", "Beta costs 10 euros.", False),
+        ("The Model 3 costs 5 euros.", "The Model 4 costs 10 euros.", False),
+        ("Plan A costs 5 euros.", "Plan B costs 10 euros.", False),
+        ("The fish pie has 500 calories.", "The dahl has 400 calories.", False),
+    ],
+)
+def test_what_is_plainly_a_contradiction(old, new, expected):
+    kept, fresh = ([Fact(text, text, 0, 1, State.VERIFIED)] for text in (old, new))
+    pairs = candidates(kept, fresh, Correction("", Verdict.CORRECT, Verdict.CORRECT, 1))
+    assert any(pair.plain for pair in pairs) is expected
+
+
+def test_like_lines_of_two_products_are_none():
+    pie = Fact("Calories: 500", "pie", 0, 1, State.VERIFIED, ("pie",))
+    assert not Pair(pie, Fact("Calories: 400", "dahl", 0, 1, State.VERIFIED, ("dahl",)), True).plain
+    assert Pair(pie, Fact("Calories: 400", "menu", 0, 1, State.VERIFIED, ("pie",)), True).plain
+
+
+@pytest.mark.parametrize(
+    ("message", "question"),
+    [
+        ("Does it contain sesame?", "Does the lentil dahl contain sesame?"),
+        ("What are its allergens?", "What are the lentil dahl's allergens?"),
+        ("What about the fish pie?", "How long can the fish pie be frozen for?"),
+        ("Is the pie hot when it arrives?", "Is the pie hot when it arrives?"),
+        ("Is it possible to cancel?", "Is it possible to cancel?"),
+        ("When do you deliver?", "When do you deliver?"),
+    ],
+)
+def test_the_rule_for_follow_ups(message, question):
+    assert resolve("How long can the lentil dahl be frozen for?", message) == question

@@ -1,0 +1,32 @@
+import io
+import sys
+
+
+def test_a_piped_conversation_without_an_llm(crag, monkeypatch, tmp_path):
+    lines = "\ufeffHow long can the lentil dahl be frozen for?\r\n\nWhat about the fish pie?\nthanks\n/exit\nunread\n"
+    monkeypatch.setattr(sys, "stdin", io.StringIO(lines))
+    result = crag("chat", "meals", "--grader", "lexical", "--log", tmp_path / "log")
+    assert result.status == 0
+    assert "lentil-dahl.md" in result.out
+    assert "Read as: How long can the fish pie be frozen for?" in result.out
+    assert len((tmp_path / "log").read_text().splitlines()) == 3
+
+
+def test_between_turns_the_folder_is_free_and_may_change(crag, monkeypatch, tmp_path):
+    (folder := tmp_path / "notes").mkdir()
+    (folder / "report.txt").write_text("Acme revenue was 5M.")
+    question = "What was Acme revenue?"
+
+    def typing():
+        yield question
+        (folder / "report.txt").write_text("Acme revenue was 10M.")
+        assert "10M" in crag("ask", folder, question, "--grader", "lexical").out
+        yield question
+        yield ""
+
+    keyboard, lines = io.StringIO(), typing()
+    keyboard.readline = lambda: next(lines)
+    monkeypatch.setattr(sys, "stdin", keyboard)
+    result = crag("chat", folder, "--grader", "lexical")
+    assert result.status == 0
+    assert "The sources disagree" in result.out
