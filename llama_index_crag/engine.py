@@ -16,19 +16,19 @@ from llama_index.core.query_engine import RetrieverQueryEngine
 from llama_index.core.response_synthesizers import BaseSynthesizer, get_response_synthesizer
 from llama_index.core.schema import NodeWithScore, QueryBundle
 
-from llama_index_crag.answering.options import parameters, reject_unknown, retriever_options
+from llama_index_crag.answering.building import corrector_of, retriever_of, retrying
+from llama_index_crag.answering.options import parameters, reject_unknown
 from llama_index_crag.answering.prompts import synthesizer_of
 from llama_index_crag.answering.refusal import DEFAULT_REFUSAL as DEFAULT_REFUSAL
 from llama_index_crag.answering.responder import Responder
 from llama_index_crag.answering.whole import answer
-from llama_index_crag.assembly import RETRY, Fallback, Monitoring, listed
+from llama_index_crag.assembly import Fallback, Monitoring
 from llama_index_crag.calls import AWAITING, BLOCKING, Calls, finish
 from llama_index_crag.checking.check import CheckAnswer, checker_of
 from llama_index_crag.correction.again import search_again
 from llama_index_crag.correction.observer import deferring, observe_failure
 from llama_index_crag.correction.record import Correction
 from llama_index_crag.postprocessor import CorrectivePostprocessor
-from llama_index_crag.sources import RetrieverSource
 
 
 class CorrectiveQueryEngine(RetrieverQueryEngine):
@@ -75,11 +75,7 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
     ) -> Self:
         """Replaces `index.as_query_engine(**options)`. Also takes `refusal`, `check_answer`, `shadow` and `monitor`."""
         ours = parameters(cls.from_args) | parameters(get_response_synthesizer)
-        withheld = {"llm", "callback_manager", "refusal", "check_answer", "shadow", "monitor"}
-        retriever = index.as_retriever(**{name: value for name, value in options.items() if name not in withheld})
-        reject_unknown(options, ours | retriever_options(index, retriever))
-        if options.get("callback_manager") is not None:
-            retriever.callback_manager = options["callback_manager"]
+        retriever = retriever_of(index, options, ours)
         options = {name: value for name, value in options.items() if name in ours}
         return cls.from_args(retriever, corrector=corrector, fallback=fallback, grader_llm=grader_llm, **options)
 
@@ -103,14 +99,8 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
     ) -> Self:
         """Replaces `RetrieverQueryEngine.from_args`, for any retriever. `options` are the synthesizer's."""
         reject_unknown(options, parameters(get_response_synthesizer) | parameters(cls.from_args))
-        if corrector is None:
-            retry = RetrieverSource(retriever, RETRY, retry=True, postprocessors=node_postprocessors or ())
-            sources = [retry if item == RETRY else item for item in listed(fallback)]
-            corrector = CorrectivePostprocessor(fallback=sources, llm=grader_llm, shadow=shadow, monitor=monitor)
-        elif fallback is not None or grader_llm is not None:
-            raise ValueError("fallback= and grader_llm= build the default corrector; give them to your own instead.")
-        elif shadow or monitor is not None:
-            raise ValueError("shadow= and monitor= build the default corrector; give them to your own instead.")
+        retry = retrying(retriever, node_postprocessors or ())
+        corrector = corrector_of(corrector, retry, fallback, grader_llm, shadow, monitor)
         manager = callback_manager or Settings.callback_manager
         if response_synthesizer is None:
             llm = resolve_llm(llm, callback_manager=manager) if llm else Settings.llm
@@ -186,7 +176,7 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
         return await answer(calls, query, correction, responder=self._responder, monitor=monitor, search_again=again)
 
     async def _search_again(self, calls: Calls, correction: Correction) -> Correction:
-        own = RetrieverSource(self.retriever, RETRY, retry=True, postprocessors=self._node_postprocessors)
+        own = retrying(self.retriever, self._node_postprocessors)
         return await search_again(calls, self.corrector.loop, correction, own)
 
     async def _answer(self, calls: Calls, query: QueryBundle) -> RESPONSE_TYPE:

@@ -24,7 +24,6 @@ _SEPARATOR = re.compile(r",? (?:and|or) |[,;] ")
 def check_locally(question: str, sentences: Sequence[str], evidence: Sequence[str]) -> list[bool]:
     """For each sentence, whether it is unsupported."""
     stated, asked = Known(evidence), Known([question])
-    known = Known([*evidence, question])
     unconfirmed = _assumes(question, stated)
     items = sum(bool(_ITEM.match(sentence)) for sentence in sentences)
 
@@ -37,15 +36,17 @@ def check_locally(question: str, sentences: Sequence[str], evidence: Sequence[st
         counts = {items, len(_SEPARATOR.findall(text.partition(":")[2])) + 1} - {0, 1}
         numbers = [n for n in terms.numbers if not n.idiom and n.readings[0] not in counts]
         heading = found.end() if (found := _HEADING.match(text)) else 0
-        spelled_out = known.abbreviated(text)
+        spelled_out = stated.abbreviated(text) | asked.abbreviated(text)
         names = [w for w in terms.words if w.capital and w.text not in spelled_out and _is_name(w, heading)]
-        own = {n.readings[0] for n in numbers if not n.slack and not asked.has_number(n)}
-        own |= {part for date in terms.dates if not asked.has_date(date) for part in date.readings[0]}
-        new = own | {w.key for w in names if not asked.has_name(w)}
+        numbers = [n for n in numbers if not asked.has_number(n)]
+        dates = [date for date in terms.dates if not asked.has_date(date)]
+        names = [w for w in names if not asked.has_name(w)]
+        exact = [n.readings[0] for n in numbers if not n.slack and len(n.readings) == 1]
+        new = {*exact, *(part for date in dates for part in date.readings[0]), *(w.key for w in names)}
         return not (
-            all(map(known.has_number, numbers))
-            and all(map(known.has_date, terms.dates))
-            and all(map(known.has_name, names))
+            all(map(stated.has_number, numbers))
+            and all(map(stated.has_date, dates))
+            and all(map(stated.has_name, names))
             and new.isdisjoint(stated.misplaced(terms))
         )
 

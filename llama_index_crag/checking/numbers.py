@@ -65,9 +65,9 @@ def _written(found: re.Match[str], before: str) -> Number:
     if suffix in _SHORT:
         readings.append(bare)
     if "p" in (found["clock"] or "").lower():
-        readings.append(bare % 12 + 12)
+        readings.insert(0, bare % 12 + 12)
     if len(digits) == 2 and not decimals and (century := _YEAR_RANGE.search(before)):
-        readings.append(float(century[1] + digits))
+        readings.insert(0, float(century[1] + digits))
     slack = scale / 10**decimals / 2 if decimals or suffix in _SCALES or suffix in _SHORT else 0
     if _HEDGE.search(before) and not (len(found["digits"]) == 4 and 1000 <= value <= 2100):
         slack = max(slack, 0.5, value * _ROUGHLY)
