@@ -177,6 +177,7 @@ def test_nothing_crosses_between_tenants_under_load(service, servers):
     documents = {
         o: service.add(o, "delivery.md", f"Delivery costs {price}.")["document_id"] for o, price in CROWD.items()
     }
+    service.answer("acme", CAPITAL)  # Were the cache shared, nobody would search after this.
     searches = len(servers[1].queries)
 
     def work(job):
