@@ -1,5 +1,6 @@
 """What a conversation has been told, and by whom."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -35,7 +36,8 @@ class Fact:
     confidence: float
     state: State
     about: tuple[str, ...] = ()
-    """The question's words that its passage holds. They tell one product's "Price: 5" from another's."""
+    """Words that tell one product's "Price: 5" from another's: the question's that its passage holds, and the title's
+    that it repeats."""
 
     @property
     def key(self) -> tuple[str, str]:
@@ -49,7 +51,8 @@ def facts_in(correction: Correction, now: float) -> list[Fact]:
     asked, facts = set(content_words(correction.question)), {}
     for node, grade, original in _evidence(correction):
         state = State.VERIFIED if grade.verdict is Verdict.CORRECT and not grade.stale else State.UNVERIFIED
-        about = tuple(sorted(asked.intersection(content_words(f"{grade.title} {original.text}"))))
+        title, counts = set(content_words(grade.title)), Counter(content_words(original.text))
+        about = tuple(sorted(asked & (title | set(counts)) | {word for word in title if counts[word] > 1}))
         for start, end in _strips(node, original):
             if end - start <= LONGEST:
                 fact = Fact(original.text[start:end], source_of(grade, original), now, grade.score or 0.0, state, about)

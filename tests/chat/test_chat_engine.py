@@ -136,6 +136,13 @@ def test_one_call_judges_every_pair(mode, reply, notices):
     assert sum(contradictions.OPENING in prompt for prompt in llm.prompts) == 1
 
 
+def test_like_sentences_in_two_products_sheets_are_no_contradiction(talk):
+    say = talk()
+    say("What is the revenue?", anvil="# Anvil\n\nThe anvil is heavy. Its revenue was 5M.")
+    assert str(say("What is the revenue?", rocket="# Rocket\n\nThe rocket is fast. Its revenue was 10M.")) == "Noted."
+    assert say.states["Its revenue was 5M."] is say.states["Its revenue was 10M."] is State.VERIFIED
+
+
 def test_facts_expire_are_checked_again_and_are_bounded(mode):
     now = [0]
     say = Talk(mode, False, keeper=FactKeeper(ttl=10, max_facts=2, clock=lambda: now[0]))

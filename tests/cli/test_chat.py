@@ -1,12 +1,15 @@
 import io
 import sys
 
+from tests.support.servers import FakeOpenAI, Raw
+
 
 def test_a_piped_conversation_without_an_llm(crag, monkeypatch, tmp_path):
     lines = "\ufeffHow long can the lentil dahl be frozen for?\r\n\nWhat about the fish pie?\nthanks\n/exit\nunread\n"
     monkeypatch.setattr(sys, "stdin", io.StringIO(lines))
     result = crag("chat", "meals", "--grader", "lexical", "--log", tmp_path / "log")
     assert result.status == 0
+    assert result.out.endswith("Ask a question about the documents.\n\nVerdict: not graded\n\n")
     assert "lentil-dahl.md" in result.out
     assert "Read as: How long can the fish pie be frozen for?" in result.out
     assert len((tmp_path / "log").read_text().splitlines()) == 3
@@ -30,3 +33,16 @@ def test_between_turns_the_folder_is_free_and_may_change(crag, monkeypatch, tmp_
     result = crag("chat", folder, "--grader", "lexical")
     assert result.status == 0
     assert "The sources disagree" in result.out
+
+
+def test_an_llm_writes_the_answer_and_its_failure_ends_only_the_turn(crag, monkeypatch):
+    question = "How long can the lentil dahl be frozen for?\n"
+    monkeypatch.setattr(sys, "stdin", io.StringIO(question))
+    with FakeOpenAI("Three months.") as server:
+        answer = crag("chat", "meals", "--json", "--grader", "lexical", "--api-base", server.url).json
+    assert (answer["answer"], answer["notices"], len(server.requests)) == ("Three months.", [], 1)
+
+    monkeypatch.setattr(sys, "stdin", io.StringIO(question * 2))
+    with FakeOpenAI(Raw(401, {"error": {"message": "Wrong key"}})) as server:
+        result = crag("chat", "meals", "--grader", "lexical", "--api-base", server.url)
+    assert (result.status, result.err.count("The LLM failed")) == (1, 2)
