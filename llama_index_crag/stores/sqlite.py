@@ -120,7 +120,9 @@ class SQLiteStore(Store):
         self.path.parent.mkdir(parents=True, exist_ok=True)
         # Workers that switch a new file to WAL together fail at once, whatever the timeout.
         with FileLock(f"{self.path}.lock", timeout=self.timeout):
-            self._connection = sqlite3.connect(self.path, self.timeout, isolation_level=None, check_same_thread=False)
+            self._connection = sqlite3.connect(
+                self.path, timeout=self.timeout, isolation_level=None, check_same_thread=False
+            )
             self._connection.executescript(_SCHEMA)
         return self._connection
 
