@@ -172,8 +172,15 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
 
     async def respond(self, calls: Calls, query: QueryBundle, correction: Correction) -> RESPONSE_TYPE:
         """The second half: answer or refuse, check the answer, and tell the monitor when it is over."""
-        again, monitor = partial(self._search_again, calls), self.corrector.monitor
-        return await answer(calls, query, correction, responder=self._responder, monitor=monitor, search_again=again)
+        return await answer(
+            calls,
+            query,
+            correction,
+            loop=self.corrector.loop,
+            responder=self._responder,
+            monitor=self.corrector.monitor,
+            search_again=partial(self._search_again, calls),
+        )
 
     async def _search_again(self, calls: Calls, correction: Correction) -> Correction:
         own = retrying(self.retriever, self._node_postprocessors)

@@ -1,25 +1,22 @@
 """Putting a response of any type through the check."""
 
-from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from llama_index.core.base.response.schema import (
-    RESPONSE_TYPE,
-    AsyncStreamingResponse,
-    PydanticResponse,
-    Response,
-    StreamingResponse,
-)
+from llama_index.core.base.response.schema import RESPONSE_TYPE, PydanticResponse, Response
 from llama_index.core.schema import NodeWithScore
 
+from llama_index_crag.answering.reading import Stream, at_end, values_of
 from llama_index_crag.answering.refusal import is_refusal
 from llama_index_crag.answering.watch import EMPTY, STALE_NOTE
-from llama_index_crag.calls import AWAITING, BLOCKING, Calls, finish
+from llama_index_crag.calls import Calls
 from llama_index_crag.checking.check import Checker
 from llama_index_crag.correction.carrier import attach, corrections_of
 from llama_index_crag.correction.record import Correction
 from llama_index_crag.request import RequestKind
 from llama_index_crag.thinking import without_thinking
+
+_LEARNT = ("refused", "warnings", "unsupported", "usage", "action", "message", "stages", "seconds")
 
 
 @dataclass(frozen=True)
@@ -31,12 +28,10 @@ class Checked:
 
     async def over(self, calls: Calls, response: RESPONSE_TYPE) -> Correction:
         """The correction after the check. A stream is checked when it ends, so its correction is still as it was."""
-        if isinstance(response, StreamingResponse):
-            response.response_gen = self._stream(response.response_gen)
-        elif isinstance(response, AsyncStreamingResponse):
-            response.response_gen = self._astream(response.response_gen)
+        if isinstance(response, Stream):
+            at_end(response, self._flag)
         elif isinstance(response, PydanticResponse) and response.response is not None:
-            return await self._check(calls, list(_values(response.response.model_dump(mode="json"))))
+            return await self._check(calls, list(values_of(response.response.model_dump(mode="json"))))
         elif isinstance(response, Response) and response.response:
             return await self._check(calls, [response.response])
         return self.correction
@@ -50,33 +45,15 @@ class Checked:
             attach(correction)
         return correction
 
-    def _stream(self, tokens: Generator[str, None, None]) -> Generator[str, None, None]:
-        seen = []
-        for token in tokens:
-            seen.append(str(token))
-            yield token
-        finish(self._check(BLOCKING, ["".join(seen)]))
-
-    async def _astream(self, tokens: AsyncGenerator[str, None]) -> AsyncGenerator[str, None]:
-        seen = []
-        async for token in tokens:
-            seen.append(str(token))
-            yield token
-        await self._check(AWAITING, ["".join(seen)])
+    async def _flag(self, calls: Calls, streamed: str) -> str:
+        await self._check(calls, [streamed])
+        return ""
 
 
 def settled(correction: Correction, response: object) -> Correction:
     """The correction with what was learnt from the answer, which only the notes of the response hold."""
     for last in corrections_of(response):
         if last.id == correction.id:
-            learnt = {name: getattr(last, name) for name in ("refused", "warnings", "unsupported", "usage")}
+            learnt = {name: getattr(last, name) for name in _LEARNT}
             correction = replace(correction, **learnt)
     return correction
-
-
-def _values(value: object) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _values(item)
-    elif isinstance(value, str | int | float) and not isinstance(value, bool):
-        yield str(value)

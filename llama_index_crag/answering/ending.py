@@ -1,7 +1,8 @@
 """Telling the observer of a query once, when its answer is over."""
 
 import weakref
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import AsyncGenerator, Generator, Iterator
+from contextlib import contextmanager
 from contextvars import copy_context
 
 from llama_index.core.base.response.schema import RESPONSE_TYPE, AsyncStreamingResponse, Response, StreamingResponse
@@ -34,20 +35,21 @@ class Ending:
         weakref.finalize(response.response_gen, self._end, ABANDONED)
 
     def _stream(self, tokens: Generator[str, None, None]) -> Generator[str, None, None]:
-        try:
+        with self._reading():
             for token in tokens:
                 self._tokens.append(token)
                 yield token
-        except BaseException as error:
-            self._end(failure_of(error))
-            raise
-        self._end("")
 
     async def _astream(self, tokens: AsyncGenerator[str, None]) -> AsyncGenerator[str, None]:
-        try:
+        with self._reading():
             async for token in tokens:
                 self._tokens.append(token)
                 yield token
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
         except BaseException as error:
             self._end(failure_of(error))
             raise

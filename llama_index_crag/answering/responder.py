@@ -36,7 +36,7 @@ class Responder:
                 await Checked(self.checker, correction, correction.nodes, self.refusal).over(calls, response)
             return response
         if correction.refused:
-            return self._refuse(calls, correction)
+            return self.refuse(calls, correction)
         if not correction.nodes:
             correction = replace(correction, nodes=(notice_node(correction, SMALL_TALK_NOTICE),))
         return await self._generate(calls, query, correction, correction.nodes, None)
@@ -47,7 +47,7 @@ class Responder:
         """For callers who retrieve and synthesize in two steps, and so hold nodes but no correction."""
         blank = Correction(query.query_str, Verdict.INCORRECT, Verdict.INCORRECT, 0.0, refused=True)
         if not nodes:
-            return self._refuse(calls, blank)
+            return self.refuse(calls, blank)
         return await self._generate(calls, query, (corrections_of(nodes) or [blank])[-1], nodes, extra)
 
     async def synthesize(
@@ -68,15 +68,15 @@ class Responder:
         response = await self.synthesize(calls, query, nodes, extra)
         if isinstance(response, Response) and response.response == EMPTY:
             warnings = (*correction.warnings, NO_ANSWER)
-            return self._refuse(calls, replace(correction, refused=True, warnings=warnings))
+            return self.refuse(calls, replace(correction, refused=True, warnings=warnings))
         response = Watch(correction, self.refusal).over(response)
         if self.checker:
             correction = await Checked(self.checker, correction, nodes, self.refusal).over(calls, response)
             if correction.unsupported and self.checker.on_unsupported == "refuse":
-                return self._refuse(calls, replace(correction, refused=True))
+                return self.refuse(calls, replace(correction, refused=True))
         return response
 
-    def _refuse(self, calls: Calls, correction: Correction) -> RESPONSE_TYPE:
+    def refuse(self, calls: Calls, correction: Correction) -> RESPONSE_TYPE:
         metadata = {KEY: {"record": attach(correction)}}
         response = fixed_response(
             correction.message or self.refusal, self.synthesizer, metadata, awaited=calls is AWAITING

@@ -1,17 +1,12 @@
 """Reading the generator's answer as it leaves, to keep the correction true to it."""
 
-from collections.abc import AsyncGenerator, Generator, Iterator
 from dataclasses import dataclass, replace
 
-from llama_index.core.base.response.schema import (
-    RESPONSE_TYPE,
-    AsyncStreamingResponse,
-    PydanticResponse,
-    Response,
-    StreamingResponse,
-)
+from llama_index.core.base.response.schema import RESPONSE_TYPE, PydanticResponse, Response
 
+from llama_index_crag.answering.reading import Stream, at_end, values_of
 from llama_index_crag.answering.refusal import is_refusal
+from llama_index_crag.calls import Calls
 from llama_index_crag.correction.carrier import attach
 from llama_index_crag.correction.record import KEY, Correction
 
@@ -28,12 +23,10 @@ class Watch:
 
     def over(self, response: RESPONSE_TYPE) -> RESPONSE_TYPE:
         """A stream is judged when it ends."""
-        if isinstance(response, StreamingResponse):
-            response.response_gen = self._stream(response.response_gen)
-        elif isinstance(response, AsyncStreamingResponse):
-            response.response_gen = self._astream(response.response_gen)
+        if isinstance(response, Stream):
+            at_end(response, self._rest)
         elif isinstance(response, PydanticResponse) and response.response is not None:
-            if any(is_refusal(text, self.refusal) for text in _strings(response.response.model_dump())):
+            if any(is_refusal(text, self.refusal) for text in values_of(response.response.model_dump())):
                 attach(replace(self.correction, refused=True))
         elif isinstance(response, Response) and response.response:
             response.response = self._ended(response.response)
@@ -52,26 +45,5 @@ class Watch:
             answer += f"{STALE_NOTE}{'; '.join(reasons)}.)"
         return answer
 
-    def _stream(self, tokens: Generator[str, None, None]) -> Generator[str, None, None]:
-        seen = []
-        for token in tokens:
-            seen.append(token)
-            yield token
-        if rest := self._ended("".join(seen)).removeprefix("".join(seen)):
-            yield rest
-
-    async def _astream(self, tokens: AsyncGenerator[str, None]) -> AsyncGenerator[str, None]:
-        seen = []
-        async for token in tokens:
-            seen.append(token)
-            yield token
-        if rest := self._ended("".join(seen)).removeprefix("".join(seen)):
-            yield rest
-
-
-def _strings(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings(item)
+    async def _rest(self, calls: Calls, streamed: str) -> str:
+        return self._ended(streamed).removeprefix(streamed)

@@ -6,16 +6,16 @@ This is outside the loop, so that shadow mode and evaluation, which run the loop
 import asyncio
 import inspect
 import time
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from llama_index_crag import ledger, threads
 from llama_index_crag.calls import Calls
-from llama_index_crag.codec import from_plain
 from llama_index_crag.correction import clarifying
+from llama_index_crag.correction.again import spending
 from llama_index_crag.correction.loop import Loop
 from llama_index_crag.correction.policy import HandOver
-from llama_index_crag.correction.record import Correction, Stage, Usage
+from llama_index_crag.correction.record import Correction, Stage
 from llama_index_crag.deadline import deadline
 from llama_index_crag.errors import DeadlineError, LLMError
 from llama_index_crag.keys import describe
@@ -23,8 +23,12 @@ from llama_index_crag.keys import describe
 
 async def decline(calls: Calls, loop: Loop, correction: Correction) -> Correction:
     """The correction, with the `action` and `message` that the policy gives it if it was refused."""
+    return await act(calls, loop, correction, loop.policy.action(correction) if correction.refused else "")
+
+
+async def act(calls: Calls, loop: Loop, correction: Correction, action: str) -> Correction:
+    """The correction after "clarify" or "hand_over"; unchanged by any other action."""
     policy, started = loop.policy, time.perf_counter()
-    action = policy.action(correction) if correction.refused else ""
     if action == "clarify":
         correction = await _clarify(calls, loop, correction)
     elif action == "hand_over" and policy.hand_over is not None:
@@ -42,8 +46,7 @@ async def _clarify(calls: Calls, loop: Loop, correction: Correction) -> Correcti
             question = await clarifying.by_llm(calls, llm, correction) if llm else ""
         except (LLMError, DeadlineError) as error:
             correction = _warned(correction, f"The LLM could not write a clarifying question, so the rule did: {error}")
-    usage = from_plain(Usage, {name: used + spent.get(name, 0) for name, used in asdict(correction.usage).items()})
-    return replace(correction, action="clarify", message=question or clarifying.by_rule(correction), usage=usage)
+    return replace(spending(correction, spent), action="clarify", message=question or clarifying.by_rule(correction))
 
 
 async def _hand_over(calls: Calls, function: HandOver, correction: Correction, holding: str) -> Correction:

@@ -108,6 +108,11 @@ class Policy:
             choice = self.ambiguous
         return next((action for action in ("clarify", "hand_over") if choice.endswith(action)), "")
 
+    @property
+    def hands_over_late(self) -> bool:
+        """Whether a refusal after the verdict, which shows that the evidence fell short, goes to a person."""
+        return self.ambiguous.endswith("hand_over") or self.incorrect.endswith("hand_over")
+
     def _choice(self, judged: Judgement | Correction) -> str:
         return self.stale if judged.stale else self.incorrect if judged.verdict is Verdict.INCORRECT else self.ambiguous
 
