@@ -15,11 +15,17 @@ from llama_index.core.base.response.schema import (
 from llama_index.core.llms.structured_llm import StructuredLLM
 from llama_index.core.response_synthesizers import BaseSynthesizer
 
+from llama_index_crag.thinking import without_thinking
+
 DEFAULT_REFUSAL = "I could not find the answer in the available sources."
 
 _ACCUMULATED = re.compile(r"(?:^|\n-{5,}\n)Response \d+: ")
 _DISTINCTIVE_WORDS = 5
-_APOLOGY = {"answer", "sorry", "i", "m", "am", "but", "unfortunately", "apologies", "afraid"}
+_APOLOGY = "answer sorry i m am but unfortunately apologies apologize apologise afraid"
+_ATTRIBUTION = "based on according to from the given provided context information"
+_LEAD_IN = frozenset(f"{_APOLOGY} {_ATTRIBUTION}".split())
+_NOT = re.compile(r"n['\u2019]t\b")
+_CANNOT = re.compile(r"\bcan(?:not|['\u2019]t)\b")
 
 
 @dataclass
@@ -53,8 +59,8 @@ def fixed_response(
 
 
 def is_refusal(answer: str, refusal: str) -> bool:
-    """Whether the answer is the refusal, whatever its case, quotes or apology. A partial answer is no refusal."""
-    parts = [part for part in _ACCUMULATED.split(answer) if part.strip()]
+    """Whether the answer is the refusal, whatever its case, contractions or lead-in. A partial answer is not."""
+    parts = [part for part in map(without_thinking, _ACCUMULATED.split(answer)) if part.strip()]
     return bool(parts) and all(_says(_words(part), _words(refusal)) for part in parts)
 
 
@@ -64,10 +70,10 @@ def _says(answer: list[str], refusal: list[str]) -> bool:
             rest = answer[start + len(refusal) :]
             # An explanation may follow a sentence, but "No" must not match "No, it has none".
             return not rest or (len(refusal) >= _DISTINCTIVE_WORDS and not {"but", "however"} & set(rest))
-        if answer[start] not in _APOLOGY:
+        if answer[start] not in _LEAD_IN:
             break
     return False
 
 
 def _words(text: str) -> list[str]:
-    return re.findall(r"\w+", text.casefold()) or text.split()
+    return re.findall(r"\w+", _NOT.sub(" not", _CANNOT.sub("can not", text.casefold()))) or text.split()

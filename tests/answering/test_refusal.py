@@ -15,6 +15,11 @@ ACCUMULATED = "Response 1: {}\n---------------------\nResponse 2: {}"
         f"I'm sorry, but {R}",
         f"{R} The sheets cover only soups.",
         ACCUMULATED.format(R, R),
+        f"<think>It is not there, but let me look again.</think>\n{R}",
+        f"I apologize, but {R}",
+        f"Based on the provided context, {R}",
+        R.replace("could not", "couldn't"),
+        R.replace("could not", "couldn\u2019t"),
     ],
 )
 def test_refusals(answer):
@@ -27,6 +32,14 @@ def test_refusals(answer):
 )
 def test_answers(answer):
     assert not is_refusal(answer, R)
+
+
+def test_a_refusal_that_was_only_considered_is_an_answer():
+    assert not is_refusal(f"<think>{R}</think>It has sesame.", R)
+
+
+def test_cannot_has_several_spellings():
+    assert is_refusal("I can't say.", "I cannot say.") and not is_refusal("I can say.", "I cannot say.")
 
 
 def test_a_short_refusal_must_stand_alone():
