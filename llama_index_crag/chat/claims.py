@@ -7,11 +7,16 @@ from functools import lru_cache
 
 from llama_index_crag.words import content_words
 
-_SCALES = {"k": 3, "thousand": 3, "M": 6, "million": 6, "B": 9, "bn": 9, "billion": 9, "trillion": 12}
+_POWERS = {3: "k K thousand", 6: "m M mn million", 9: "B bn billion", 12: "trillion"}
+_SCALES = {word: power for power, words in _POWERS.items() for word in words.split()}
 _NUMBER = re.compile(
     rf"(?<![\w.,-])(\d{{1,15}}(?:,\d{{3}}){{0,5}}(?:\.\d{{1,9}})?)(?!\d)(?: ?({'|'.join(_SCALES)})\b)?"
 )
 _YEAR = re.compile(r"(?:1[89]|20)\d\d")
+# "Grew in 2022" and "grew in 2023" can both be true. The year of what happens only once is a value.
+_ONCE_BEFORE = re.compile(
+    r"\b(?:founded|established|incorporated|born|died|built|invented|discovered)(?: in|:) $", re.IGNORECASE
+)
 _NAMED_BEFORE = re.compile(r"\b(?![A-Z]{3} $)([a-z]?[A-Z]\w*|version|model) $")
 _NAME = re.compile(r"\b[a-z]?[A-Z]\w*")
 _IS_NAME = re.compile(r"\b(?:is|was|are|were)((?: [A-Z][\w'’-]{1,30}){1,4})\.?$")
@@ -55,7 +60,8 @@ def claim_of(text: str) -> Claim:
 
     def take(number: re.Match[str]) -> str:
         before = text[max(0, number.start() - 30) : number.start()]
-        if not number[2] and _YEAR.fullmatch(number[1]) and not before.endswith(tuple("$£€")):
+        is_value = before.endswith(tuple("$£€")) or _ONCE_BEFORE.search(before)
+        if not number[2] and _YEAR.fullmatch(number[1]) and not is_value:
             years.add(number[1])
         elif not number[2] and (name := _NAMED_BEFORE.search(before)) and content_words(name[1]):
             labels.add(f"{name[1]} {number[1]}".casefold())  # "Model 3" is a product, not a quantity.

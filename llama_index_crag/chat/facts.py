@@ -7,10 +7,11 @@ from enum import StrEnum
 
 from llama_index.core.schema import NodeWithScore, TextNode
 
+from llama_index_crag.chat.claims import claim_of
 from llama_index_crag.correction.record import KEY, Correction, NodeGrade, Original
 from llama_index_crag.nodes import Span
 from llama_index_crag.strips.recomposing import merged, recompose
-from llama_index_crag.strips.splitting import split
+from llama_index_crag.strips.splitting import Kind, lay_out, split
 from llama_index_crag.verdict import Verdict
 from llama_index_crag.words import content_words
 
@@ -45,7 +46,7 @@ class Fact:
 
 
 def facts_in(correction: Correction, now: float) -> list[Fact]:
-    """The strips of the evidence. Only those of a current, Correct passage are verified."""
+    """The strips of the evidence, less its headings. Only those of a current, Correct passage are verified."""
     if correction.refused or correction.passed_through or correction.shadow:
         return []
     asked, facts = set(content_words(correction.question)), {}
@@ -53,8 +54,9 @@ def facts_in(correction: Correction, now: float) -> list[Fact]:
         state = State.VERIFIED if grade.verdict is Verdict.CORRECT and not grade.stale else State.UNVERIFIED
         title, counts = set(content_words(grade.title)), Counter(content_words(original.text))
         about = tuple(sorted(asked & (title | set(counts)) | {word for word in title if counts[word] > 1}))
+        headings = _headings(original.text)
         for start, end in _strips(node, original):
-            if end - start <= LONGEST:
+            if end - start <= LONGEST and (start, end) not in headings:
                 fact = Fact(original.text[start:end], source_of(grade, original), now, grade.score or 0.0, state, about)
                 facts[fact.key] = fact
     return list(facts.values())
@@ -66,9 +68,11 @@ def without(correction: Correction, wrong: Collection[tuple[str, str]]) -> Corre
     for node, grade, original in _evidence(correction):
         strips, source = _strips(node, original), source_of(grade, original)
         kept = [span for span in strips if (original.text[slice(*span)], source) not in wrong]
-        if not kept and strips:
+        if kept == strips:
+            continue
+        if _headings(original.text).issuperset(kept):
             emptied.add(id(node))
-        elif kept != strips:
+        else:
             inner, note = node.node, node.node.metadata[KEY]
             if note["spans"] and isinstance(inner, TextNode) and inner.start_char_idx is not None:
                 offset = inner.start_char_idx - note["spans"][0][0]
@@ -92,6 +96,14 @@ def _evidence(correction: Correction) -> Iterator[tuple[NodeWithScore, NodeGrade
     for node in correction.nodes:
         if found := graded.get(node.node.metadata[KEY]["source_id"]):
             yield node, *found
+
+
+def _headings(text: str) -> set[Span]:
+    """Marked headings and the title, unless they give a value. Other short lines ("Contains sesame") may be facts."""
+    headings = [(strip.start, strip.end) for strip in lay_out(text) if strip.kind is Kind.HEADING]
+    spans = [(start, end) for start, end in headings if start == 0 or text[start] == "#" or text[end - 1] in "=-"]
+    claims = {span: claim_of(text[slice(*span)]) for span in spans}
+    return {span for span, claim in claims.items() if not (claim.values or claim.negated)}
 
 
 def _strips(node: NodeWithScore, original: Original) -> list[Span]:

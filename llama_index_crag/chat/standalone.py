@@ -13,7 +13,7 @@ from llama_index_crag.cleaning import clean_question
 from llama_index_crag.errors import LLMError
 from llama_index_crag.llm import LLMCaller
 from llama_index_crag.request import RequestKind, read_request
-from llama_index_crag.sources.rewrite import MAX_QUERY, _query_in, clip
+from llama_index_crag.sources.rewrite import MAX_QUERY, clip, query_in
 from llama_index_crag.words import content_words
 
 logger = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ async def standalone(calls: Calls, message: str, history: Sequence[ChatMessage],
         turns = [*((role.value, text) for role, text in recent), ("message", message)]
         data = "\n".join(f"<{tag}>{escape(clean_question(text), quote=False)}</{tag}>" for tag, text in turns)
         try:
-            question = _query_in((await llm.ask(calls, f"{OPENING} {_RULES}\n\n{data}")).text)
+            question = query_in((await llm.ask(calls, f"{OPENING} {_RULES}\n\n{data}")).text)
             if _is_usable(question, message, asked):
                 return question
         except LLMError as error:

@@ -53,7 +53,7 @@ async def ask_for_query(
     data = "\n".join(f"<{tag}>{_one_line(clean_question(text)).replace('<', '&lt;')}</{tag}>" for tag, text in parts)
     prompt = f"{' '.join(filter(None, (OPENING, task, _RULES)))}\n\n{data}"
     try:
-        return _query_in((await in_time(calls, lambda: llm.ask(calls, prompt))).text)
+        return query_in((await in_time(calls, lambda: llm.ask(calls, prompt))).text)
     except (LLMError, DeadlineError) as error:
         logger.warning("The LLM could not rewrite the question, so the rule did: %s", error)
         return ""
@@ -102,7 +102,7 @@ def _worth(sentence: str) -> tuple[bool, int]:
     return sentence.endswith(("?", "？", "؟")) or bool(_ASKS.match(sentence)), len(names | numbers)
 
 
-def _query_in(reply: str) -> str:
+def query_in(reply: str) -> str:
     """The reply's one line, unwrapped; "" for a refusal, a bare yes or no, JSON or an essay."""
     lines = [_one_line(line).replace("**", "") for line in without_thinking(reply).splitlines()]
     lines = [line for line in lines if line and not line.startswith("```") and not line.endswith(":")]

@@ -197,3 +197,18 @@ def test_the_stored_format():
     assert (keeping.decode(sample), keeping.encode(facts)) == (facts, sample)
     for damaged in (sample[:-9], "[]", sample.replace('"format": 1', '"format": 2')):
         assert keeping.decode(damaged) == []
+
+
+@pytest.mark.parametrize("heading", ["# Acme revenue", "Acme revenue\n====", "Acme revenue"])
+def test_a_heading_is_no_fact_and_no_source_once_its_fact_is_overruled(mode, heading):
+    say = Talk(mode, False, fallback=FixedSource(FIVE))
+    say(ASK, report=f"{heading}\n\n{FIVE}")
+    assert list(say.states) == [FIVE]
+    response = say(ASK, audit=f"{heading}\n\n{TEN}")
+    assert [source.get_content() for source in response.source_nodes] == [FIVE]
+
+
+def test_a_heading_that_gives_a_value_is_a_fact(mode):
+    say = Talk(mode, False)
+    say(ASK, report=f"# Acme revenue hits 5M\n\n{FIVE}")
+    assert set(say.states) == {"# Acme revenue hits 5M", FIVE}
