@@ -10,6 +10,7 @@ from llama_index_crag.cli.terminal import one_line
 from llama_index_crag.correction.record import Correction
 from llama_index_crag.engine import DEFAULT_REFUSAL
 from llama_index_crag.nodes import text_of, title_of
+from llama_index_crag.request import RequestKind
 from llama_index_crag.verdict import Verdict
 
 
@@ -25,7 +26,9 @@ class Answer:
     def quoting(cls, correction: Correction) -> Self:
         if correction.refused:
             return cls(DEFAULT_REFUSAL, correction)
-        return cls("\n\n".join(map(text_of, correction.nodes)) or "Ask a question about the documents.", correction)
+        return cls(
+            "\n\n".join(map(text_of, _evidence(correction))) or "Ask a question about the documents.", correction
+        )
 
     @property
     def quoted(self) -> bool:
@@ -33,8 +36,7 @@ class Answer:
 
     @property
     def sources(self) -> list[dict[str, Any]]:
-        """What the answer rests on. A refusal rests on nothing."""
-        return [] if self.correction.refused else [_source(node) for node in self.correction.nodes]
+        return [_source(node) for node in _evidence(self.correction)]
 
     @property
     def web_notice(self) -> str:
@@ -80,7 +82,9 @@ class Answer:
         sources = list(enumerate(self.sources, 1))
         blocks = [self.caveat, self.web_notice]
         if self.quoted:
-            blocks.append("No LLM is in use, so the best strips are quoted. Set OPENAI_API_KEY for a written answer.")
+            whole = self.correction.shadow or self.correction.passed_through
+            what = "whole passages" if whole else "the best strips"
+            blocks.append(f"No LLM is in use, so {what} are quoted. Set OPENAI_API_KEY for a written answer.")
             blocks += [indent(f"{source['text']} [{n}]", "> ", lambda _: True) for n, source in sources]
         else:
             blocks.append(self.text)
@@ -98,6 +102,11 @@ class Answer:
         if searched := dict.fromkeys(hop.source for hop in correction.hops):
             line += f"; {correction.final_verdict.title()} after searching {', '.join(searched)}"
         return line
+
+
+def _evidence(correction: Correction) -> list[NodeWithScore]:
+    """What the answer rests on. A refusal or small talk rests on nothing."""
+    return [] if correction.refused or correction.request is RequestKind.SMALL_TALK else list(correction.nodes)
 
 
 def _source(node: NodeWithScore) -> dict[str, Any]:

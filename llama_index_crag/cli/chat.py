@@ -87,12 +87,9 @@ def _messages() -> Iterator[str]:
 def _show(args: Namespace, message: str, response: "AgentChatResponse", model: str | None) -> None:
     from llama_index_crag.cli.answer import Answer
     from llama_index_crag.correction.carrier import correction_of
-    from llama_index_crag.request import RequestKind
 
     correction, notices = correction_of(response), (response.metadata or {})["notices"]
     trace = {"explain": correction.explain()} if args.explain else {}
-    if not model and correction.request is RequestKind.SMALL_TALK:
-        correction = replace(correction, nodes=())
     answer = log.as_given(Answer(str(response), correction, model) if model else Answer.quoting(correction))
     if args.json:
         if not model:

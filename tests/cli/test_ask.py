@@ -148,3 +148,14 @@ def test_skipped_files_are_named(crag, tmp_path):
     answer = crag("ask", folder, COVERED, "--json").json
     assert "three months" in answer["answer"]
     assert [item["name"] for item in answer["skipped"]] == ["broken.pdf"]
+
+
+@pytest.mark.parametrize("options", [(), ("--shadow",)])
+def test_small_talk_quotes_nothing(crag, options):
+    answer = crag("ask", "meals", "thanks", "--json", "--grader", "lexical", *options).json
+    assert (answer["answer"], answer["sources"]) == ("Ask a question about the documents.", [])
+
+
+@pytest.mark.parametrize("arguments", [(COVERED, "--shadow"), ("Summarise the documents",)])
+def test_unrefined_passages_are_not_called_strips(crag, arguments):
+    assert "whole passages are quoted" in crag("ask", "meals", *arguments, "--grader", "lexical").out
