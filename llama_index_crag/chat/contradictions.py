@@ -14,6 +14,7 @@ from llama_index_crag.correction.record import Correction
 from llama_index_crag.errors import LLMError
 from llama_index_crag.llm import LLMCaller
 from llama_index_crag.thinking import without_thinking
+from llama_index_crag.verdict import Verdict
 
 logger = logging.getLogger(__name__)
 
@@ -43,17 +44,22 @@ class Pair:
 
 
 def candidates(kept: Sequence[Fact], fresh: Sequence[Fact], correction: Correction) -> list[Pair]:
-    """Pairs of a verified new fact and another with a like subject and a different value; the plainest first."""
+    """Pairs of a new fact and another with a like subject and a different value; the plainest first.
+
+    A current, Ambiguous passage may challenge a fact that was verified, since rival figures seldom get one grade.
+    """
     verified = [fact for fact in fresh if fact.state is State.VERIFIED]
+    near = {source_of(g, o) for g, o in passages(correction) if g.verdict is Verdict.AMBIGUOUS and not g.stale}
+    challengers = [fact for fact in fresh if fact.state is State.UNVERIFIED and fact.source in near]
     earlier = {fact.key for fact in kept}
     known = {fact.key: fact for fact in (*kept, *verified)}
     texts = [(source_of(grade, original), original.text) for grade, original in passages(correction)]
     pairs: dict[frozenset[tuple[str, str]], Pair] = {}
-    for new in sorted(verified, key=lambda fact: fact.key in earlier):
+    for new in (*sorted(verified, key=lambda fact: fact.key in earlier), *challengers):
         claim = claim_of(new.text)
         for old in known.values():
             other = claim_of(old.text)
-            if not (claim.differs(other) and claim.resembles(other)):
+            if old.state is new.state is State.UNVERIFIED or not (claim.differs(other) and claim.resembles(other)):
                 continue
             # One document that gives both values means two things by them.
             if old.source != new.source or not any(s == old.source and old.text in text for s, text in texts):

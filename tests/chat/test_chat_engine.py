@@ -212,3 +212,14 @@ def test_a_heading_that_gives_a_value_is_a_fact(mode):
     say = Talk(mode, False)
     say(ASK, report=f"# Acme revenue hits 5M\n\n{FIVE}")
     assert set(say.states) == {"# Acme revenue hits 5M", FIVE}
+
+
+def test_ambiguous_evidence_challenges_a_verified_fact_only(mode):
+    old, new, ask = "Acme was founded in 1998.", "Acme was founded in 2001.", "When was Acme founded?"
+    say = Talk(mode, False)
+    say(ask, leaflet=old)
+    assert str(say(ask, audit=new)) == "Noted."
+    say = Talk(mode, False)
+    say(ask, report=f"{old} It has revenue.")
+    assert f"report says “{old}”; audit says “{new}”" in str(say(ask, audit=new))
+    assert say.states[old] is say.states[new] is State.CONFLICTED
