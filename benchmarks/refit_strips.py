@@ -24,9 +24,10 @@ def observe_strips(case):
     passages = [Passage(passage["text"], passage.get("title", "")) for passage in case["passages"]]
     cross_encoder, reader = load(grader.cross_encoder, grader.reader)
     reading = read(case["question"], passages, [0] * len(passages), cross_encoder, None if asked.closed else reader)
+    rivals = {i for i, p in enumerate(passages) if asked.clues(f"{p.title}\n{p.text}", {})["conflict"]}
     strips = [
         {"passage": window.owner, "index": i, "span": window.passage.strips[i], "features": row}
-        for (window, i), row in strip_features(asked, reading).items()
+        for (window, i), row in strip_features(asked, reading, rivals).items()
     ]
     return {"question": case["question"], "passages": case["passages"], "strips": strips}
 

@@ -124,6 +124,7 @@ def _is_generic(previous: str, word: str) -> bool:
 
 
 def _is_small_talk(tokens: list[str]) -> bool:
+    tokens = [token for token in tokens if any(map(str.isalnum, token))]
     text = " ".join(tokens)
     rest, found = words.SOCIAL.subn(" ", text)
     if not any(character.isalnum() for character in text):

@@ -94,3 +94,8 @@ def test_subjects(question, subjects):
 
 def test_a_very_long_request_is_graded():
     assert read_request("hi " * 100_000).kind is RequestKind.FACT
+
+
+@pytest.mark.parametrize("message", ["thanks 🙏", "hi 👋"])
+def test_an_emoji_does_not_make_small_talk_a_question(message):
+    assert read_request(message).kind is RequestKind.SMALL_TALK

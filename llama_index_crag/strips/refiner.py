@@ -62,7 +62,7 @@ class Refiner:
         unscored = [i for i in unpicked if i not in scores]
         scores.update(zip(unscored, _scored([passages[i] for i in unscored], score), strict=True))
         for i in graded:
-            kept[i] = _keep(passages[i], scores.get(i), is_best=i == best)
+            kept[i] = _keep(passages[i], scores.get(i), needed=i == best or passages[i].verdict is Verdict.CORRECT)
         return kept
 
     def fit(self, passages: Sequence[Passage], kept: Sequence[Kept]) -> list[Kept]:
@@ -90,7 +90,7 @@ def _scored(passages: list[Passage], score: Callable[[Sequence[Passage]], list[l
     return scores
 
 
-def _keep(passage: Passage, scored: list[float] | None, *, is_best: bool) -> Kept:
+def _keep(passage: Passage, scored: list[float] | None, *, needed: bool) -> Kept:
     indices = range(len(passage.strips))
     picked = touched(passage, passage.picks or ())
     scores = [float(i in picked) for i in indices] if scored is None else list(scored)
@@ -98,7 +98,7 @@ def _keep(passage: Passage, scored: list[float] | None, *, is_best: bool) -> Kep
         for i in touched(passage, [passage.answer]):
             scores[i] = _ANSWER
     chosen = {i for i in indices if scores[i] >= _KEEP}
-    if is_best and not chosen:
+    if needed and not chosen:
         top = max(scores)
         chosen = {i for i in indices if scores[i] == top}
         if passage.verdict is Verdict.INCORRECT:

@@ -166,6 +166,11 @@ def test_the_score_rises_with_relevance_at_every_length(preset, closed, words):
     assert scores == sorted(set(scores))
 
 
+def test_another_years_strips_give_way_and_every_correct_node_gives_one():
+    figures = ["Acme revenue was 3M in 2022.", "Acme revenue was 5M in 2023.", "In 2023, Acme's revenue was 10M."]
+    assert [n.text for n in corrected("What was Acme's revenue in 2023?", *figures).nodes] == figures[1:]
+
+
 def test_a_rival_year_may_answer_a_yes_no_question():
     assert corrected("Was the mill founded in 1999?", "The mill was founded in 2001.").verdict is Verdict.AMBIGUOUS
 

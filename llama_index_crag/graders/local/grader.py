@@ -113,7 +113,8 @@ class LocalGrader(Grader):
         weights = self.weights if reader or not self.reader else Weights(shipped()["small"]["weights"])
         handicaps = [weights.handicap(row) + echo.handicap for row, echo in zip(clues, echoes, strict=True)]
         reading = read(question, passages, handicaps, model, None if asked.closed else reader)
-        found, worth = findings(asked, reading, clues, weights), worth_of(asked, reading, passages)
+        rivals = {i for i, row in enumerate(clues) if row["conflict"] and not asked.closed}
+        found, worth = findings(asked, reading, clues, weights), worth_of(asked, reading, passages, rivals)
         grades = []
         for i, (passage, echo) in enumerate(zip(passages, echoes, strict=True)):
             if echo.hollow or i not in found:

@@ -1,7 +1,7 @@
 """Which strips are worth keeping: each one's chance of being the evidence, against the room that it takes."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from llama_index_crag.graders.local.clues import Asked
 from llama_index_crag.graders.local.reading import Place, Reading
@@ -12,15 +12,19 @@ from llama_index_crag.strips.splitting import Kind
 from llama_index_crag.words import content_words
 
 _VAGUENESS = 4.0
+_RIVAL = 10.0
+"""Logits off a strip about another year or edition, which the cross-encoder scores as high as the right one."""
 _UNOPENED = 3.0
 """How many logits a strip that was not scored is taken to lie below its window."""
 
 
-def worth_of(asked: Asked, reading: Reading, passages: Sequence[Passage]) -> list[tuple[float, ...]]:
-    """A score for each strip of each passage."""
+def worth_of(
+    asked: Asked, reading: Reading, passages: Sequence[Passage], rivals: Container[int]
+) -> list[tuple[float, ...]]:
+    """A score for each strip of each passage. `rivals` are the passages about another year or edition."""
     rows = [[0.0] * len(passage.strips) for passage in passages]
     if reading.windows:
-        features, fitted = strip_features(asked, reading), shipped()["strips"]
+        features, fitted = strip_features(asked, reading, rivals), shipped()["strips"]
         lengths = [len(window.body(i)) for window, i in features]
         scores = strip_scores(list(features.values()), lengths, fitted["weights"], keep_for(asked, fitted["keep"]))
         for (window, i), score in zip(features, scores, strict=True):
@@ -33,23 +37,30 @@ def keep_for(asked: Asked, keep: float) -> float:
     return keep * math.exp(_VAGUENESS * min(asked.length, 0.0))
 
 
-def strip_features(asked: Asked, reading: Reading) -> dict[Place, dict[str, float]]:
+def strip_features(asked: Asked, reading: Reading, rivals: Container[int]) -> dict[Place, dict[str, float]]:
     """A heading is left out: it would bring its whole section, and is kept anyway with any strip below it."""
     every = [(window, i) for window in reading.windows for i in window.strips]
     places = [
         (w, i) for w, i in every if w.passage.layout[i].kind is not Kind.HEADING or i + 1 == len(w.passage.strips)
     ]
-    logits = {place: reading.strips.get(place, reading.windows[place[0]] - _UNOPENED) for place in places}
-    best = max(places, key=lambda place: logits[place])
     top = next(iter(reading.windows))
     subject, context = title_words(top.passage), asked.words.union(content_words(top.text.body))
+    titles = {w: title_words(w.passage) if w.owner != top.owner else frozenset() for w in reading.windows}
+    # The second step of a two-step question: a passage about something that the best one names.
+    linked = {window for window, title in titles.items() if title <= context and not title <= subject}
+    logits = {
+        (w, i): reading.strips.get((w, i), reading.windows[w] - _UNOPENED)
+        - _RIVAL * (w.owner in rivals and w.owner != top.owner and w not in linked)
+        for w, i in places
+    }
+    best = max(places, key=lambda place: logits[place])
     unmatched = asked.words.difference(content_words(f"{best[0].passage.title} {best[0].body(best[1])}"))
     spans = {window: window.locate(answer.span) for window, answer in reading.answers.items()}
 
     def features(place: Place) -> dict[str, float]:
         window, i = place
         (start, end), span, elsewhere = window.passage.strips[i], spans.get(window), window.owner != top.owner
-        title = title_words(window.passage) if elsewhere else frozenset()
+        title = titles[window]
         holds_answer = span is not None and start < span[1] and span[0] < end
         return {
             "relevance": logits[place] - logits[best],
@@ -57,8 +68,7 @@ def strip_features(asked: Asked, reading: Reading) -> dict[Place, dict[str, floa
             "answer": probability(reading.answers[window].margin / 4) if holds_answer else 0.0,
             "elsewhere": float(elsewhere),
             "opens": float(elsewhere and i == 0),
-            # The second step of a two-step question: a passage about something that the best one names.
-            "linked": float(title <= context and not title <= subject),
+            "linked": float(window in linked),
             "new_words": len(unmatched & title.union(content_words(window.body(i)))) / max(len(asked.words), 1),
         }
 
