@@ -21,7 +21,7 @@ from llama_index_crag.correction.record import Correction
 from llama_index_crag.correction.runner import Runner
 from llama_index_crag.freshness import Freshness
 from llama_index_crag.graders import Grader
-from llama_index_crag.graders.base import Case
+from llama_index_crag.graders.base import Pair
 from llama_index_crag.privacy import Privacy
 from llama_index_crag.strips import Refiner
 from llama_index_crag.warnings_log import WarningsLog
@@ -129,7 +129,7 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
         return await self._runner().one(AWAITING, question, nodes)
 
     @dispatcher.span
-    def correct_many(self, pairs: Iterable[Case], *, show_progress: bool = False, workers: int = 4) -> list[Correction]:
+    def correct_many(self, pairs: Iterable[Pair], *, show_progress: bool = False, workers: int = 4) -> list[Correction]:
         """Correct `(question, nodes)` pairs, sharing the work of grading them. The results are in order.
 
         A pair that fails gives a refused, ungraded correction whose warning says why. After grading, `workers` pairs
@@ -139,7 +139,7 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
 
     @dispatcher.span
     async def acorrect_many(
-        self, pairs: Iterable[Case], *, show_progress: bool = False, workers: int = 4
+        self, pairs: Iterable[Pair], *, show_progress: bool = False, workers: int = 4
     ) -> list[Correction]:
         return await self._runner().many(AWAITING, pairs, show_progress, workers)
 

@@ -28,7 +28,7 @@ MAX_PAIRS = 8
 
 
 @dataclass(frozen=True)
-class Pair:
+class Clash:
     old: Fact
     new: Fact
     earlier: bool
@@ -43,7 +43,7 @@ class Pair:
         return old.subject == new.subject and old.years == new.years and placed
 
 
-def candidates(kept: Sequence[Fact], fresh: Sequence[Fact], correction: Correction) -> list[Pair]:
+def candidates(kept: Sequence[Fact], fresh: Sequence[Fact], correction: Correction) -> list[Clash]:
     """Pairs of a new fact and another with a like subject and a different value; the plainest first.
 
     A current, Ambiguous passage may challenge a fact that was verified, since rival figures seldom get one grade.
@@ -54,7 +54,7 @@ def candidates(kept: Sequence[Fact], fresh: Sequence[Fact], correction: Correcti
     earlier = {fact.key for fact in kept}
     known = {fact.key: fact for fact in (*kept, *verified)}
     texts = [(source_of(grade, original), original.text) for grade, original in passages(correction)]
-    pairs: dict[frozenset[tuple[str, str]], Pair] = {}
+    pairs: dict[frozenset[tuple[str, str]], Clash] = {}
     for new in (*sorted(verified, key=lambda fact: fact.key in earlier), *challengers):
         claim = claim_of(new.text)
         for old in known.values():
@@ -63,11 +63,11 @@ def candidates(kept: Sequence[Fact], fresh: Sequence[Fact], correction: Correcti
                 continue
             # One document that gives both values means two things by them.
             if old.source != new.source or not any(s == old.source and old.text in text for s, text in texts):
-                pairs.setdefault(frozenset((old.key, new.key)), Pair(old, new, old.key in earlier))
+                pairs.setdefault(frozenset((old.key, new.key)), Clash(old, new, old.key in earlier))
     return sorted(pairs.values(), key=lambda pair: not pair.plain)[:MAX_PAIRS]
 
 
-async def confirmed(calls: Calls, pairs: Sequence[Pair], llm: LLMCaller | None) -> list[Pair]:
+async def confirmed(calls: Calls, pairs: Sequence[Clash], llm: LLMCaller | None) -> list[Clash]:
     """The LLM's choice among the pairs. Without a usable one, the plain pairs."""
     if pairs and llm:
         shown = (f'<pair number="{n}">\n{_shown(p.old)}\n{_shown(p.new)}\n</pair>' for n, p in enumerate(pairs, 1))

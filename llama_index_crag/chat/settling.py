@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from llama_index_crag.calls import Calls
-from llama_index_crag.chat.contradictions import Pair, candidates, confirmed
+from llama_index_crag.chat.contradictions import Clash, candidates, confirmed
 from llama_index_crag.chat.facts import ANSWER, Fact, State, facts_in, without
 from llama_index_crag.chat.witnesses import Witness, break_ties
 from llama_index_crag.correction.loop import Loop
@@ -27,9 +27,9 @@ async def settle(
     calls: Calls, loop: Loop, llm: LLMCaller | None, correction: Correction, kept: Sequence[Fact], now: float
 ) -> Settled:
     fresh = await calls.compute(facts_in, correction, now)
-    pairs = await confirmed(calls, await calls.compute(candidates, kept, fresh, correction), llm)
-    witnesses: dict[Pair, Witness] = {}
-    if ties := [pair for pair in pairs if pair.old.state is not State.UNVERIFIED]:
+    clashes = await confirmed(calls, await calls.compute(candidates, kept, fresh, correction), llm)
+    witnesses: dict[Clash, Witness] = {}
+    if ties := [clash for clash in clashes if clash.old.state is not State.UNVERIFIED]:
         witnesses, correction = await break_ties(calls, loop, correction, ties)
 
     facts = {fact.key: fact for fact in kept}
@@ -42,17 +42,17 @@ async def settle(
 
     notices, wrong = [], set()
     conflicted = {fact.key for fact in kept if fact.state is State.CONFLICTED}
-    for pair in pairs:
-        witness = witnesses.get(pair)
-        if witness is None and pair in ties:
-            facts |= {fact.key: replace(fact, state=State.CONFLICTED) for fact in (pair.old, pair.new)}
-            notices.append(f"The sources disagree, and I could not settle it: {_says(pair.old)}; {_says(pair.new)}.")
+    for clash in clashes:
+        witness = witnesses.get(clash)
+        if witness is None and clash in ties:
+            facts |= {fact.key: replace(fact, state=State.CONFLICTED) for fact in (clash.old, clash.new)}
+            notices.append(f"The sources disagree, and I could not settle it: {_says(clash.old)}; {_says(clash.new)}.")
             correction = replace(correction, warnings=tuple(dict.fromkeys((*correction.warnings, UNSETTLED))))
             continue
-        winner, loser = (pair.old, pair.new) if witness and witness.winner == pair.old else (pair.new, pair.old)
+        winner, loser = (clash.old, clash.new) if witness and witness.winner == clash.old else (clash.new, clash.old)
         facts[winner.key] = replace(winner, state=State.VERIFIED, time=now)
         wrong.add(loser.key)
-        told = loser is pair.old and pair.earlier and loser.key not in conflicted
+        told = loser is clash.old and clash.earlier and loser.key not in conflicted
         notices.append(_outcome(winner, loser, witness, told=told))
     remaining = tuple(fact for key, fact in facts.items() if key not in wrong)
     return Settled(without(correction, wrong) if wrong else correction, remaining, tuple(dict.fromkeys(notices)))

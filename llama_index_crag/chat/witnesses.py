@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from llama_index_crag.calls import Calls
 from llama_index_crag.chat.claims import claim_of
-from llama_index_crag.chat.contradictions import Pair
+from llama_index_crag.chat.contradictions import Clash
 from llama_index_crag.chat.facts import LONGEST, Fact
 from llama_index_crag.correction.graded import Graded, judge
 from llama_index_crag.correction.loop import Loop
@@ -30,22 +30,22 @@ class Witness:
 
 
 async def break_ties(
-    calls: Calls, loop: Loop, correction: Correction, pairs: Sequence[Pair]
-) -> tuple[dict[Pair, Witness], Correction]:
-    """The witness of each pair that has one, and the correction with these searches and the witnesses' strips.
+    calls: Calls, loop: Loop, correction: Correction, clashes: Sequence[Clash]
+) -> tuple[dict[Clash, Witness], Correction]:
+    """The witness of each clash that has one, and the correction with these searches and the witnesses' strips.
 
     Each source is searched at most once. No LLM is called: the rule words the query, and the local test reads results.
     """
     examiner = replace(loop.examiner, grader=LexicalGrader())
     searcher = replace(loop.searcher, examiner=examiner, rewriter=None, max_hops=1)
     trace = Trace.open(correction.question, examiner.limits, {})
-    witnesses: dict[Pair, Witness] = {}
+    witnesses: dict[Clash, Witness] = {}
     with deadline(examiner.limits.deadline):
         for source in loop.sources:
-            if len(witnesses) < len(pairs) and not source.retry:
+            if len(witnesses) < len(clashes) and not source.retry:
                 await searcher.search(calls, trace, [source], [])
                 results = [g for _, found in trace.searches for g in found if g.gradable and g.usable]
-                witnesses = await calls.compute(_heard, pairs, results) | witnesses
+                witnesses = await calls.compute(_heard, clashes, results) | witnesses
     spans: dict[Graded, list[Span]] = {}
     for witness in witnesses.values():
         spans.setdefault(witness.result, []).append(witness.span)
@@ -61,7 +61,7 @@ async def break_ties(
     )
 
 
-def _heard(pairs: Sequence[Pair], results: Sequence[Graded]) -> dict[Pair, Witness]:
+def _heard(clashes: Sequence[Clash], results: Sequence[Graded]) -> dict[Clash, Witness]:
     """A tie is broken if results back one side only. A side's own source is no witness."""
     strips = [
         (result, _source(result), span)
@@ -70,16 +70,16 @@ def _heard(pairs: Sequence[Pair], results: Sequence[Graded]) -> dict[Pair, Witne
         if span[1] - span[0] <= LONGEST and not screen(result.text[slice(*span)], [(0, span[1] - span[0])]).dropped
     ]
     witnesses = {}
-    for pair in pairs:
+    for clash in clashes:
         backed = {
             side: Witness(side, source, result, span)
             for result, source, span in reversed(strips)
-            for side in (pair.old, pair.new)
-            if source not in (pair.old.source, pair.new.source)
+            for side in (clash.old, clash.new)
+            if source not in (clash.old.source, clash.new.source)
             and claim_of(side.text).agrees(claim_of(result.text[slice(*span)]))
         }
         if len(backed) == 1:
-            (witnesses[pair],) = backed.values()
+            (witnesses[clash],) = backed.values()
     return witnesses
 
 

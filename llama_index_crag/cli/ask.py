@@ -26,16 +26,16 @@ def run(args: Namespace) -> None:
     from llama_index_crag.engine import CorrectiveQueryEngine
     from llama_index_crag.postprocessor import CorrectivePostprocessor
 
-    with folder.open_library(args) as library:
+    with folder.open_corpus(args) as corpus:
         grader = graders.from_arguments(args, model)
         corrector = CorrectivePostprocessor(
-            grader=grader, fallback=library.fallbacks or None, llm=model, shadow=args.shadow, monitor=monitor
+            grader=grader, fallback=corpus.fallbacks or None, llm=model, shadow=args.shadow, monitor=monitor
         )
         if model is None:
-            answer = Answer.quoting(corrector.correct(args.question, library.retriever.retrieve(args.question)))
+            answer = Answer.quoting(corrector.correct(args.question, corpus.retriever.retrieve(args.question)))
         else:
             engine = CorrectiveQueryEngine.from_index(
-                library.main.index, corrector=corrector, llm=model, similarity_top_k=args.top_k
+                corpus.main.index, corrector=corrector, llm=model, similarity_top_k=args.top_k
             )
             with llm.explained_failures():
                 response = engine.query(args.question)
@@ -44,7 +44,7 @@ def run(args: Namespace) -> None:
     trace = {"explain": answer.correction.explain()} if args.explain else {}
     answer = log.as_given(answer)
     if args.json:
-        skipped = [asdict(skipped) for skipped in library.main.update.skipped]
+        skipped = [asdict(skipped) for skipped in corpus.main.update.skipped]
         terminal.show_json({"question": args.question, **answer.to_dict(), "skipped": skipped, **trace})
     else:
         terminal.show(answer.render())

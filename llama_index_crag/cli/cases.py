@@ -21,8 +21,8 @@ def load(args: Namespace) -> "list[Case]":
     if not args.folder:
         return read_cases(args.cases)
     options = folder_alone(args.folder, args.top_k)
-    with folder.open_library(options) as library:
-        return read_cases(args.cases, retriever=library.retriever)
+    with folder.open_corpus(options) as corpus:
+        return read_cases(args.cases, retriever=corpus.retriever)
 
 
 def folder_alone(name: str, top_k: int) -> Namespace:

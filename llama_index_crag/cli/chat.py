@@ -36,18 +36,18 @@ def run(args: Namespace) -> int:
     from llama_index_crag.engine import CorrectiveQueryEngine
     from llama_index_crag.postprocessor import CorrectivePostprocessor
 
-    with folder.open_library(args):
+    with folder.open_corpus(args):
         grader = graders.from_arguments(args, model)
     memory, keeper, status = ChatMemoryBuffer.from_defaults(), FactKeeper(), 0
 
     def turn(message: str) -> "AgentChatResponse":
         # Opened for each turn, so that no lock is held while the user thinks, and edited files are seen.
-        with folder.open_library(args) as library:
+        with folder.open_corpus(args) as corpus:
             corrector = CorrectivePostprocessor(
-                grader=grader, fallback=library.fallbacks or None, llm=model, shadow=args.shadow, monitor=monitor
+                grader=grader, fallback=corpus.fallbacks or None, llm=model, shadow=args.shadow, monitor=monitor
             )
             quoting = None if model else ContextOnly(llm=MockLLM())
-            engine = CorrectiveQueryEngine.from_args(library.retriever, model, quoting, corrector=corrector)
+            engine = CorrectiveQueryEngine.from_args(corpus.retriever, model, quoting, corrector=corrector)
             chat = CorrectiveChatEngine(engine, model, memory=memory, keeper=keeper, conversation_id="terminal")
             if model is None:
                 return chat.chat(message)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Library:
+class Corpus:
     """The open folder, and the fallbacks in the order in which they are tried."""
 
     main: "FolderIndex"
@@ -59,7 +59,7 @@ def check(args: Namespace) -> None:
 
 
 @contextmanager
-def open_library(args: Namespace) -> Iterator[Library]:
+def open_corpus(args: Namespace) -> Iterator[Corpus]:
     """Bring each folder's index up to date, say what that did, and hold the indexes. Call `check` first."""
     from llama_index_crag.corpus.index import open_folders
     from llama_index_crag.encoder.embedding import LocalEmbedding
@@ -85,7 +85,7 @@ def open_library(args: Namespace) -> Iterator[Library]:
             origin = os.fsencode(Path(name).as_posix().rstrip("/")).decode(errors="backslashreplace") + "/"
             distinct[found.folder] = RetrieverSource(retriever, name=origin)
         main, *others = distinct.values()
-        yield Library(opened[0], main.retriever, [*others, *web])
+        yield Corpus(opened[0], main.retriever, [*others, *web])
 
 
 def _web_sources(args: Namespace) -> "Iterator[Source]":

@@ -32,9 +32,9 @@ def run(args: Namespace) -> None:
     from llama_index_crag.tuning.cases import write_cases
     from llama_index_crag.tuning.generating import generate_cases
 
-    with folder.open_library(options) as library, closing(terminal.Progress("Writing questions")) as progress:
+    with folder.open_corpus(options) as corpus, closing(terminal.Progress("Writing questions")) as progress:
         written = generate_cases(
-            library.main.index,
+            corpus.main.index,
             model,
             questions=args.questions,
             top_k=args.top_k,

@@ -14,7 +14,7 @@ from llama_index_crag.correction.loop import Loop
 from llama_index_crag.correction.observer import Observer, observe_failure
 from llama_index_crag.correction.record import Correction
 from llama_index_crag.correction.shadow import shadow_correct
-from llama_index_crag.graders.base import Case
+from llama_index_crag.graders.base import Pair
 from llama_index_crag.warnings_log import WarningsLog
 
 
@@ -41,7 +41,7 @@ class Runner:
             self.monitor.observe(correction)
         return correction
 
-    async def many(self, calls: Calls, pairs: Iterable[Case], show_progress: bool, workers: int) -> list[Correction]:
+    async def many(self, calls: Calls, pairs: Iterable[Pair], show_progress: bool, workers: int) -> list[Correction]:
         corrections = await correct_many(
             calls, self.loop, self.one, pairs, workers=workers, show_progress=show_progress
         )

@@ -7,7 +7,7 @@ from llama_index.core.schema import NodeWithScore
 
 from llama_index_crag.calls import Calls
 from llama_index_crag.deadline import in_time
-from llama_index_crag.graders.base import Case, Grade, Grader
+from llama_index_crag.graders.base import Grade, Grader, Pair
 from llama_index_crag.keys import describe
 from llama_index_crag.nodes import text_of
 
@@ -24,30 +24,30 @@ async def ask_grader(calls: Calls, grader: Grader, question: str, nodes: Sequenc
         return [Grade(None, describe(error))] * len(nodes)
 
 
-async def ask_many(calls: Calls, grader: Grader, cases: Sequence[Case]) -> list[list[Grade]]:
-    """`ask_grader` for a batch. If the batch fails each case is asked alone, so that a bad one loses only itself."""
-    if not cases:
+async def ask_many(calls: Calls, grader: Grader, pairs: Sequence[Pair]) -> list[list[Grade]]:
+    """`ask_grader` for a batch. If the batch fails each pair is asked alone, so that a bad one loses only itself."""
+    if not pairs:
         return []
     try:
-        rows = await calls.either(grader.grade_many, grader.agrade_many, list(cases))
-        return [_checked(grader, row, nodes) for row, (_, nodes) in zip(rows, cases, strict=True)]
+        rows = await calls.either(grader.grade_many, grader.agrade_many, list(pairs))
+        return [_checked(grader, row, nodes) for row, (_, nodes) in zip(rows, pairs, strict=True)]
     except Exception:
-        return await ask_each(calls, grader, cases)
+        return await ask_each(calls, grader, pairs)
 
 
-async def ask_each(calls: Calls, grader: Grader, cases: Sequence[Case]) -> list[list[Grade]]:
-    """Grade the cases separately, a few at once, and identical ones once."""
-    unique, places = distinct(cases)
-    rows = await calls.gather([partial(ask_grader, calls, grader, *case) for case in unique], AT_ONCE)
+async def ask_each(calls: Calls, grader: Grader, pairs: Sequence[Pair]) -> list[list[Grade]]:
+    """Grade the pairs separately, a few at once, and identical ones once."""
+    unique, places = distinct(pairs)
+    rows = await calls.gather([partial(ask_grader, calls, grader, *pair) for pair in unique], AT_ONCE)
     return [list(rows[place]) for place in places]
 
 
-def distinct(cases: Sequence[Case]) -> tuple[list[Case], list[int]]:
-    """The cases without repeats, and each case's place among them."""
+def distinct(pairs: Sequence[Pair]) -> tuple[list[Pair], list[int]]:
+    """The pairs without repeats, and each pair's place among them."""
     seen: dict[Hashable, int] = {}
-    unique: list[Case] = []
+    unique: list[Pair] = []
     places = []
-    for question, nodes in cases:
+    for question, nodes in pairs:
         # A grader may look at any of these.
         key = question, tuple((n.node_id, n.score, text_of(n), repr(n.metadata)) for n in nodes)
         if key not in seen:

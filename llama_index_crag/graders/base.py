@@ -15,7 +15,7 @@ from llama_index_crag.stores.base import digest
 from llama_index_crag.strips import Passage, score_by_overlap
 from llama_index_crag.verdict import Thresholds
 
-Case = tuple[str, Sequence[NodeWithScore]]
+Pair = tuple[str, Sequence[NodeWithScore]]
 """A question and the nodes retrieved for it."""
 ABSTAINED = "abstained"
 """A signal on "could not grade": nothing failed, the node is only beyond this grader. A cascade hands it on quietly."""
@@ -80,19 +80,19 @@ class Grader(ABC):
         """`grade` for async callers; by default it runs in a thread."""
         return await threads.run(lambda: self.grade(question, nodes))
 
-    def grade_many(self, cases: Sequence[Case]) -> list[list[Grade]]:
-        """Each case's grades, for offline batches. By default a few are graded at a time, and identical ones once."""
+    def grade_many(self, pairs: Sequence[Pair]) -> list[list[Grade]]:
+        """Each pair's grades, for offline batches. By default a few are graded at a time, and identical ones once."""
         from llama_index_crag.graders.asking import ask_each
 
-        return finish(ask_each(BLOCKING, self, cases))
+        return finish(ask_each(BLOCKING, self, pairs))
 
-    async def agrade_many(self, cases: Sequence[Case]) -> list[list[Grade]]:
+    async def agrade_many(self, pairs: Sequence[Pair]) -> list[list[Grade]]:
         """`grade_many` for async callers; a subclass's own `grade_many` runs in a thread."""
         from llama_index_crag.graders.asking import ask_each
 
         if type(self).grade_many is not Grader.grade_many:
-            return await asyncio.to_thread(self.grade_many, cases)
-        return await ask_each(AWAITING, self, cases)
+            return await asyncio.to_thread(self.grade_many, pairs)
+        return await ask_each(AWAITING, self, pairs)
 
     def score_strips(self, question: str, passages: Sequence[Passage]) -> list[list[float]]:
         """Score each strip of each passage from 0 to 1. Those at 0.5 or more are kept; a budget cuts the lowest."""

@@ -10,7 +10,7 @@ from llama_index_crag import deadline, ledger
 from llama_index_crag.calls import AWAITING, BLOCKING, Calls, finish
 from llama_index_crag.codec import from_plain, to_plain
 from llama_index_crag.graders.asking import ask_many
-from llama_index_crag.graders.base import Case, Grade, Grader
+from llama_index_crag.graders.base import Grade, Grader, Pair
 from llama_index_crag.nodes import text_of, title_of
 from llama_index_crag.stores import MemoryStore, Store, StoreError
 from llama_index_crag.stores.base import digest, use
@@ -54,11 +54,11 @@ class CachedGrader(Grader):
     async def agrade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
         return await self._grade(AWAITING, question, nodes)
 
-    def grade_many(self, cases: Sequence[Case]) -> list[list[Grade]]:
-        return finish(self._grade_many(BLOCKING, cases))
+    def grade_many(self, pairs: Sequence[Pair]) -> list[list[Grade]]:
+        return finish(self._grade_many(BLOCKING, pairs))
 
-    async def agrade_many(self, cases: Sequence[Case]) -> list[list[Grade]]:
-        return await self._grade_many(AWAITING, cases)
+    async def agrade_many(self, pairs: Sequence[Pair]) -> list[list[Grade]]:
+        return await self._grade_many(AWAITING, pairs)
 
     def score_strips(self, question: str, passages: Sequence[Passage]) -> list[list[float]]:
         return self.grader.score_strips(question, passages)
@@ -80,11 +80,11 @@ class CachedGrader(Grader):
             await self._keep(calls, key, grades)
         return grades
 
-    async def _grade_many(self, calls: Calls, cases: Sequence[Case]) -> list[list[Grade]]:
-        keys = await calls.compute(lambda: [self._key(*case) for case in cases])
-        rows = [await self._recall(calls, key, len(nodes)) for key, (_, nodes) in zip(keys, cases, strict=True)]
+    async def _grade_many(self, calls: Calls, pairs: Sequence[Pair]) -> list[list[Grade]]:
+        keys = await calls.compute(lambda: [self._key(*pair) for pair in pairs])
+        rows = [await self._recall(calls, key, len(nodes)) for key, (_, nodes) in zip(keys, pairs, strict=True)]
         missing = [place for place, row in enumerate(rows) if row is None]
-        fresh = await ask_many(calls, self.grader, [cases[place] for place in missing])
+        fresh = await ask_many(calls, self.grader, [pairs[place] for place in missing])
         for place, grades in zip(missing, fresh, strict=True):
             rows[place] = grades
             await self._keep(calls, keys[place], grades)

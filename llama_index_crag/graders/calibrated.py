@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from llama_index.core.schema import NodeWithScore
 
 from llama_index_crag.codec import to_plain
-from llama_index_crag.graders.base import Case, Grade, Grader
+from llama_index_crag.graders.base import Grade, Grader, Pair
 from llama_index_crag.graders.local.scoring import Weights, probability
 from llama_index_crag.graders.scales import rescale, within
 from llama_index_crag.strips import Passage
@@ -75,11 +75,11 @@ class CalibratedGrader(Grader):
     async def agrade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
         return self._mapped(await self.base.agrade(question, nodes))
 
-    def grade_many(self, cases: Sequence[Case]) -> list[list[Grade]]:
-        return [self._mapped(row) for row in self.base.grade_many(cases)]
+    def grade_many(self, pairs: Sequence[Pair]) -> list[list[Grade]]:
+        return [self._mapped(row) for row in self.base.grade_many(pairs)]
 
-    async def agrade_many(self, cases: Sequence[Case]) -> list[list[Grade]]:
-        return [self._mapped(row) for row in await self.base.agrade_many(cases)]
+    async def agrade_many(self, pairs: Sequence[Pair]) -> list[list[Grade]]:
+        return [self._mapped(row) for row in await self.base.agrade_many(pairs)]
 
     def score_strips(self, question: str, passages: Sequence[Passage]) -> list[list[float]]:
         return self.base.score_strips(question, passages)

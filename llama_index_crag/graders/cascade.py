@@ -7,7 +7,7 @@ from llama_index.core.schema import NodeWithScore
 
 from llama_index_crag.calls import AWAITING, BLOCKING, Calls, finish
 from llama_index_crag.graders.asking import ask_grader, ask_many
-from llama_index_crag.graders.base import ABSTAINED, Case, Grade, Grader
+from llama_index_crag.graders.base import ABSTAINED, Grade, Grader, Pair
 from llama_index_crag.graders.cached import uncached
 from llama_index_crag.graders.doubting import doubt
 from llama_index_crag.graders.lexical import LexicalGrader
@@ -49,11 +49,11 @@ class CascadeGrader(Grader):
     async def agrade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
         return await self._grade(AWAITING, question, nodes)
 
-    def grade_many(self, cases: Sequence[Case]) -> list[list[Grade]]:
-        return finish(self._grade_many(BLOCKING, cases))
+    def grade_many(self, pairs: Sequence[Pair]) -> list[list[Grade]]:
+        return finish(self._grade_many(BLOCKING, pairs))
 
-    async def agrade_many(self, cases: Sequence[Case]) -> list[list[Grade]]:
-        return await self._grade_many(AWAITING, cases)
+    async def agrade_many(self, pairs: Sequence[Pair]) -> list[list[Grade]]:
+        return await self._grade_many(AWAITING, pairs)
 
     def score_strips(self, question: str, passages: Sequence[Passage]) -> list[list[float]]:
         return self.first.score_strips(question, passages)
@@ -77,12 +77,12 @@ class CascadeGrader(Grader):
         seconds = await ask_grader(calls, self.second, question, nodes)
         return await calls.compute(self._settle_set, question, nodes, firsts, seconds)
 
-    async def _grade_many(self, calls: Calls, cases: Sequence[Case]) -> list[list[Grade]]:
-        rows = await ask_many(calls, self.first, cases)
+    async def _grade_many(self, calls: Calls, pairs: Sequence[Pair]) -> list[list[Grade]]:
+        rows = await ask_many(calls, self.first, pairs)
         unsure = [place for place, firsts in enumerate(rows) if self._is_unsure(firsts)]
-        settled = await ask_many(calls, self.second, [cases[place] for place in unsure])
+        settled = await ask_many(calls, self.second, [pairs[place] for place in unsure])
         for place, seconds in zip(unsure, settled, strict=True):
-            rows[place] = await calls.compute(self._settle_set, *cases[place], rows[place], seconds)
+            rows[place] = await calls.compute(self._settle_set, *pairs[place], rows[place], seconds)
         return rows
 
     def _settle_set(

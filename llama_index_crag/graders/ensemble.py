@@ -10,7 +10,7 @@ from llama_index.core.schema import NodeWithScore
 
 from llama_index_crag.calls import AWAITING, BLOCKING, Calls, finish
 from llama_index_crag.graders.asking import ask_grader, ask_many
-from llama_index_crag.graders.base import Case, Grade, Grader
+from llama_index_crag.graders.base import Grade, Grader, Pair
 from llama_index_crag.graders.scales import rescale, within
 from llama_index_crag.nodes import copy_of
 from llama_index_crag.strips import Passage
@@ -40,11 +40,11 @@ class EnsembleGrader(Grader):
     async def agrade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
         return await self._grade(AWAITING, question, nodes)
 
-    def grade_many(self, cases: Sequence[Case]) -> list[list[Grade]]:
-        return finish(self._grade_many(BLOCKING, cases))
+    def grade_many(self, pairs: Sequence[Pair]) -> list[list[Grade]]:
+        return finish(self._grade_many(BLOCKING, pairs))
 
-    async def agrade_many(self, cases: Sequence[Case]) -> list[list[Grade]]:
-        return await self._grade_many(AWAITING, cases)
+    async def agrade_many(self, pairs: Sequence[Pair]) -> list[list[Grade]]:
+        return await self._grade_many(AWAITING, pairs)
 
     def score_strips(self, question: str, passages: Sequence[Passage]) -> list[list[float]]:
         return self.graders[0].score_strips(question, passages)
@@ -63,8 +63,8 @@ class EnsembleGrader(Grader):
         asks = [partial(ask_grader, calls, grader, question, _copies(nodes)) for grader in self.graders]
         return [self._vote(grades) for grades in zip(*await calls.gather(asks, len(asks)), strict=True)]
 
-    async def _grade_many(self, calls: Calls, cases: Sequence[Case]) -> list[list[Grade]]:
-        asks = [partial(ask_many, calls, grader, [(q, _copies(n)) for q, n in cases]) for grader in self.graders]
+    async def _grade_many(self, calls: Calls, pairs: Sequence[Pair]) -> list[list[Grade]]:
+        asks = [partial(ask_many, calls, grader, [(q, _copies(n)) for q, n in pairs]) for grader in self.graders]
         by_case = zip(*await calls.gather(asks, len(asks)), strict=True)
         return [[self._vote(grades) for grades in zip(*rows, strict=True)] for rows in by_case]
 

@@ -12,7 +12,7 @@ from llama_index.core.schema import NodeWithScore
 from llama_index_crag.calls import AWAITING, BLOCKING, Calls, finish
 from llama_index_crag.errors import GradingError, LLMError
 from llama_index_crag.graders.asking import AT_ONCE, ask_each, distinct
-from llama_index_crag.graders.base import Case, Grade, Grader
+from llama_index_crag.graders.base import Grade, Grader, Pair
 from llama_index_crag.graders.echo import is_echo
 from llama_index_crag.graders.prompt import Piece, pack, pieces_of, share, write_prompt, write_shared_prompt
 from llama_index_crag.graders.reply import SURE, Reading, read_reply
@@ -72,11 +72,11 @@ class LLMGrader(Grader):
     async def agrade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
         return await self._grade(AWAITING, question, nodes)
 
-    def grade_many(self, cases: Sequence[Case]) -> list[list[Grade]]:
-        return finish(self._grade_many(BLOCKING, cases))
+    def grade_many(self, pairs: Sequence[Pair]) -> list[list[Grade]]:
+        return finish(self._grade_many(BLOCKING, pairs))
 
-    async def agrade_many(self, cases: Sequence[Case]) -> list[list[Grade]]:
-        return await self._grade_many(AWAITING, cases)
+    async def agrade_many(self, pairs: Sequence[Pair]) -> list[list[Grade]]:
+        return await self._grade_many(AWAITING, pairs)
 
     def _version_parts(self) -> object:
         prompts = [write_prompt("", [], broad=broad, rubric=self._rubric) for broad in (False, True)]
@@ -111,8 +111,8 @@ class LLMGrader(Grader):
                 by_node[piece.node].append(failure or _grade_of(place, piece, reading))
         return await calls.compute(_unless_echo, question, nodes, [self._merge(grades) for grades in by_node])
 
-    async def _grade_many(self, calls: Calls, cases: Sequence[Case]) -> list[list[Grade]]:
-        unique, places = distinct(cases)
+    async def _grade_many(self, calls: Calls, pairs: Sequence[Pair]) -> list[list[Grade]]:
+        unique, places = distinct(pairs)
         rows: dict[int, list[Grade]] = {}
         # A user's template has room for one question.
         groups = [] if self._rubric.template else await calls.compute(self._groups, unique)
@@ -123,33 +123,33 @@ class LLMGrader(Grader):
         rows |= zip(alone, await ask_each(calls, self, [unique[place] for place in alone]), strict=True)
         return [list(rows[place]) for place in places]
 
-    def _groups(self, cases: Sequence[Case]) -> list[dict[int, tuple[str, list[Piece]]]]:
-        """The cases of each shared call, by place. Broad requests have instructions, and so calls, of their own."""
+    def _groups(self, pairs: Sequence[Pair]) -> list[dict[int, tuple[str, list[Piece]]]]:
+        """The pairs of each shared call, by place. Broad requests have instructions, and so calls, of their own."""
         groups = []
         for broad in (False, True):
             alike = [
-                (i, (q, pieces_of(nodes))) for i, (q, nodes) in enumerate(cases) if nodes and _is_broad(q) == broad
+                (i, (q, pieces_of(nodes))) for i, (q, nodes) in enumerate(pairs) if nodes and _is_broad(q) == broad
             ]
-            shares = share([case for _, case in alike], self._caller.context_window, broad=broad, rubric=self._rubric)
+            shares = share([pair for _, pair in alike], self._caller.context_window, broad=broad, rubric=self._rubric)
             groups += [dict(alike[i] for i in group) for group in shares if len(group) > 1]
         return groups
 
     async def _grade_shared(self, calls: Calls, group: dict[int, tuple[str, list[Piece]]]) -> dict[int, list[Grade]]:
-        """The cases that the reply grades in full. The others are left to be asked alone."""
-        cases = list(group.values())
-        prompt = write_shared_prompt(cases, broad=_is_broad(cases[0][0]), rubric=self._rubric)
+        """The pairs that the reply grades in full. The others are left to be asked alone."""
+        pairs = list(group.values())
+        prompt = write_shared_prompt(pairs, broad=_is_broad(pairs[0][0]), rubric=self._rubric)
         try:
             reply = await self._caller.ask(calls, prompt)
         except LLMTimeoutError as error:
-            # Asked alone, each case would wait for a second timeout.
+            # Asked alone, each pair would wait for a second timeout.
             failure = Grade(None, f"the LLM call failed: {error}")
             return {place: [failure] * len(pieces) for place, (_, pieces) in group.items()}
         except LLMError:
             return {}
-        count = sum(len(pieces) for _, pieces in cases)
+        count = sum(len(pieces) for _, pieces in pairs)
         reading = await calls.compute(partial(read_reply, reply.text, prompt, count, shared=True))
         if reading.marks[-1].score is None:
-            return {}  # It may have counted from P1 again in each case, and then no id can be trusted.
+            return {}  # It may have counted from P1 again in each pair, and then no id can be trusted.
         rows, start = {}, 0
         for place, (_, pieces) in group.items():
             own = reading.together.intersection(range(start, start + len(pieces)))

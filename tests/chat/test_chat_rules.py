@@ -1,7 +1,7 @@
 import pytest
 
 from llama_index_crag.chat import Fact, State
-from llama_index_crag.chat.contradictions import Pair, candidates
+from llama_index_crag.chat.contradictions import Clash, candidates
 from llama_index_crag.chat.follow_ups import resolve
 from llama_index_crag.correction.record import Correction
 from llama_index_crag.verdict import Verdict
@@ -38,8 +38,8 @@ def test_what_is_plainly_a_contradiction(old, new, expected):
 
 def test_like_lines_of_two_products_are_none():
     pie = Fact("Calories: 500", "pie", 0, 1, State.VERIFIED, ("pie",))
-    assert not Pair(pie, Fact("Calories: 400", "dahl", 0, 1, State.VERIFIED, ("dahl",)), True).plain
-    assert Pair(pie, Fact("Calories: 400", "menu", 0, 1, State.VERIFIED, ("pie",)), True).plain
+    assert not Clash(pie, Fact("Calories: 400", "dahl", 0, 1, State.VERIFIED, ("dahl",)), True).plain
+    assert Clash(pie, Fact("Calories: 400", "menu", 0, 1, State.VERIFIED, ("pie",)), True).plain
 
 
 @pytest.mark.parametrize(
