@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from llama_index_crag.correction.policy import Policy as Policy
     from llama_index_crag.correction.record import Correction as Correction
     from llama_index_crag.engine import CorrectiveQueryEngine as CorrectiveQueryEngine
+    from llama_index_crag.errors import CragError as CragError
+    from llama_index_crag.errors import NoCorrectionError as NoCorrectionError
     from llama_index_crag.freshness import Freshness as Freshness
     from llama_index_crag.postprocessor import CorrectivePostprocessor as CorrectivePostprocessor
     from llama_index_crag.privacy import Privacy as Privacy
@@ -28,8 +30,10 @@ _HOMES = {
     "CorrectivePostprocessor": "postprocessor",
     "CorrectiveQueryEngine": "engine",
     "CorrectiveTool": "tools",
+    "CragError": "errors",
     "Freshness": "freshness",
     "Limits": "correction.limits",
+    "NoCorrectionError": "errors",
     "Policy": "correction.policy",
     "Privacy": "privacy",
     "Refiner": "strips",

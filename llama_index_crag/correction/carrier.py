@@ -15,12 +15,28 @@ from llama_index.core.schema import NodeWithScore, TextNode
 from llama_index_crag.codec import from_plain, to_plain
 from llama_index_crag.correction.record import FORMAT, KEY, UNSTORED, Correction
 from llama_index_crag.errors import NoCorrectionError
+from llama_index_crag.nodes import Span
 
 DEFAULT_NOTICE = (
     "NOTICE, not a document: nothing was found that answers this question. "
     "Say that you found nothing, and do not answer from prior knowledge."
 )
 SMALL_TALK_NOTICE = "NOTICE, not a document: this message is small talk and needs no documents. Reply to it briefly."
+
+
+def note_of(
+    origin: str, source_id: str, spans: Iterable[Span], score: float | None, *, web: bool = False
+) -> dict[str, Any]:
+    """Every key that a note has, but for the record, which `attach` adds."""
+    return {
+        "origin": origin,
+        "source_id": source_id,
+        "spans": [list(span) for span in spans],
+        "score": score,
+        "web": web,
+        "stale": "",
+        "verbatim": True,
+    }
 
 
 def attach(correction: Correction) -> str:
@@ -33,7 +49,7 @@ def attach(correction: Correction) -> str:
 
 def notice_node(correction: Correction, text: str) -> NodeWithScore:
     """A stand-in for missing evidence, because a stock engine drops all metadata when it has no node."""
-    note = {"origin": "notice", "source_id": "", "spans": [], "notice": True, "record": attach(correction)}
+    note = note_of("notice", "", (), None) | {"notice": True, "record": attach(correction)}
     node = TextNode(
         text=text, metadata={KEY: note}, excluded_llm_metadata_keys=[KEY], excluded_embed_metadata_keys=[KEY]
     )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from llama_index.core.node_parser.text.sentence_window import DEFAULT_OG_TEXT_METADATA_KEY
 from llama_index.core.schema import BaseNode, Node, NodeWithScore, TextNode
 
+from llama_index_crag.correction.carrier import note_of
 from llama_index_crag.correction.graded import Graded
 from llama_index_crag.correction.record import KEY
 from llama_index_crag.nodes import Span
@@ -27,13 +28,7 @@ def evidence_node(graded: Graded, spans: Sequence[Span]) -> NodeWithScore:
             node.start_char_idx = start + spans[0][0] if fits else None
             node.end_char_idx = start + spans[-1][1] if fits else None
     _screen_metadata(graded.node)
-    node.metadata[KEY] = {
-        "origin": graded.origin,
-        "source_id": node.node_id,
-        "spans": [list(span) for span in spans],
-        "score": graded.grade.score,
-        "web": graded.external,
-    }
+    node.metadata[KEY] = note_of(graded.origin, node.node_id, spans, graded.grade.score, web=graded.external)
     node.excluded_llm_metadata_keys.append(KEY)
     node.excluded_embed_metadata_keys.append(KEY)
     if graded.external:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from llama_index_crag.correction.record import Correction, Hop, NodeGrade, Outcome
 from llama_index_crag.request import RequestKind
-from llama_index_crag.verdict import Verdict
+from llama_index_crag.verdict import Thresholds, Verdict
 
 _LABELS = {Verdict.CORRECT: "answers", Verdict.AMBIGUOUS: "may help", Verdict.INCORRECT: "irrelevant"}
 _REQUESTS = {
@@ -45,6 +45,8 @@ def _lines(c: Correction) -> Iterator[str]:
     kept, size = sum(g.kept for g in every), sum(g.size for g in every)
     yield f"Kept:     {_kept(c)} of {len(every)} nodes, {kept:,} of {size:,} characters"
     yield f"Final:    {c.final_verdict.title()}{', refused' if c.refused else ', on web text' if c.from_web else ''}"
+    for sentence in c.unsupported:
+        yield f"Check:    not supported by the evidence: {_short(sentence, 300)}"
     if c.action:
         yield f"Action:   {_ACTIONS.get(c.action, c.action)}: {_short(c.message, 300)}"
     for warning in c.warnings:
@@ -74,13 +76,23 @@ def _why(c: Correction) -> str:
         return "stale: only out-of-date nodes answer"
     if c.ungraded or c.thresholds is None:
         return "could not grade, so nothing was searched"
-    high, low = f"{c.thresholds.correct:.3g}", f"{c.thresholds.incorrect:.3g}"
+    score, low, high = _rounded(c.confidence, c.thresholds)
     crossed = {
         Verdict.CORRECT: f"at least the threshold {high}",
         Verdict.AMBIGUOUS: f"between the thresholds {low} and {high}",
         Verdict.INCORRECT: f"below the threshold {low}",
     }
-    return f"{'mean ' if c.combine == 'mean' else ''}score {c.confidence:.2f} is {crossed[c.verdict]}"
+    return f"{'mean ' if c.combine == 'mean' else ''}score {score} is {crossed[c.verdict]}"
+
+
+def _rounded(score: float, thresholds: Thresholds) -> tuple[str, str, str]:
+    """The score and both thresholds, with as few digits as still give the same verdict."""
+    for digits in range(2, 18):
+        shown = f"{score:.{digits}f}"
+        low, high = (f"{limit:.{digits + 1}g}" for limit in (thresholds.incorrect, thresholds.correct))
+        if Thresholds(float(high), float(low)).verdict(float(shown)) is thresholds.verdict(score):
+            break
+    return shown, low, high
 
 
 def _hop(hop: Hop) -> Iterator[str]:

@@ -7,7 +7,7 @@ from llama_index.core.schema import NodeWithScore
 
 from llama_index_crag.calls import Calls
 from llama_index_crag.correction.batch import failed
-from llama_index_crag.correction.carrier import attach
+from llama_index_crag.correction.carrier import attach, note_of
 from llama_index_crag.correction.grading import Given
 from llama_index_crag.correction.loop import Loop
 from llama_index_crag.correction.record import KEY, LOCAL, Correction
@@ -32,15 +32,7 @@ async def shadow_correct(
 
 def _noted(original: NodeWithScore, score: float | None) -> NodeWithScore:
     copy = copy_of(original)
-    copy.node.metadata[KEY] = {
-        "origin": LOCAL,
-        "source_id": copy.node.node_id,
-        "spans": [[0, len(text_of(copy))]],
-        "score": score,
-        "web": False,
-        "stale": "",
-        "verbatim": True,
-    }
+    copy.node.metadata[KEY] = note_of(LOCAL, copy.node.node_id, [(0, len(text_of(copy)))], score)
     copy.node.excluded_llm_metadata_keys.append(KEY)
     copy.node.excluded_embed_metadata_keys.append(KEY)
     return copy

@@ -1,7 +1,7 @@
 """Calibrating and evaluating graders on your own cases."""
 
 from llama_index_crag.tuning.calibration import Calibration, CalibrationError, calibrate, load_calibration
-from llama_index_crag.tuning.cases import Case, CasePassage, read_cases, write_cases
+from llama_index_crag.tuning.cases import Case, CaseError, CasePassage, read_cases, write_cases
 from llama_index_crag.tuning.evaluation import Comparison, Evaluation, compare, evaluate
 from llama_index_crag.tuning.generating import agenerate_cases, generate_cases
 from llama_index_crag.tuning.pairs import export_pairs
@@ -11,6 +11,7 @@ __all__ = [
     "Calibration",
     "CalibrationError",
     "Case",
+    "CaseError",
     "CasePassage",
     "Comparison",
     "Evaluation",

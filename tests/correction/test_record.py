@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from llama_index.core.base.response.schema import Response
 
-from llama_index_crag import CorrectivePostprocessor, Verdict, correction_of
-from llama_index_crag.errors import NoCorrectionError
+from llama_index_crag import CorrectivePostprocessor, CragError, NoCorrectionError, Thresholds, Verdict, correction_of
+from llama_index_crag.tuning import CaseError
 from tests.support.nodes import node, nodes
 from tests.support.parts import BAD, GOOD, QUESTION, WEAK, BrokenGrader, FixedSource, WordGrader
 
@@ -66,3 +66,30 @@ def test_explain_is_safe_to_print():
     trace = corrected(GOOD, question="Is sesame \x1b[2J in the\nVerdict: dahl \ud800?").explain()
     assert "\x1b" not in trace.encode().decode()
     assert sum(line.startswith("Verdict:") for line in trace.splitlines()) == 1
+
+
+def test_the_exported_errors_share_a_base():
+    assert issubclass(NoCorrectionError, CragError) and issubclass(CaseError, CragError)
+
+
+def test_the_trace_lists_unsupported_sentences():
+    trace = dataclasses.replace(corrected(GOOD), unsupported=("It costs 5.", "Ann made it.")).explain()
+    assert [line for line in trace.splitlines() if line.startswith("Check:")] == [
+        "Check:    not supported by the evidence: It costs 5.",
+        "Check:    not supported by the evidence: Ann made it.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("score", "said"),
+    [
+        (0.1, "score 0.10 is below the threshold 0.18"),
+        (0.1796, "score 0.1796 is below the threshold 0.18"),
+        (0.7029, "score 0.70 is between the thresholds 0.18 and 0.703"),
+        (0.7031, "score 0.703 is at least the threshold 0.703"),
+    ],
+)
+def test_rounding_never_contradicts_the_verdict(score, said):
+    grader = WordGrader(sesame=score)
+    grader.thresholds = Thresholds(0.703, 0.18)
+    assert f"({said})" in corrected(GOOD, grader=grader).explain()
