@@ -16,18 +16,19 @@ from llama_index.core.query_engine import RetrieverQueryEngine
 from llama_index.core.response_synthesizers import BaseSynthesizer, get_response_synthesizer
 from llama_index.core.schema import NodeWithScore, QueryBundle
 
-from llama_index_crag.answering.building import corrector_of, retriever_of, retrying
-from llama_index_crag.answering.options import parameters, reject_unknown
+from llama_index_crag.answering.building import check_corrector, check_retriever, corrector_of, retriever_of, retrying
+from llama_index_crag.answering.options import check_options
 from llama_index_crag.answering.prompts import synthesizer_of
 from llama_index_crag.answering.refusal import DEFAULT_REFUSAL as DEFAULT_REFUSAL
 from llama_index_crag.answering.responder import Responder
-from llama_index_crag.answering.whole import answer
+from llama_index_crag.answering.whole import answer, log_warnings
 from llama_index_crag.assembly import Fallback, Monitoring
 from llama_index_crag.calls import AWAITING, BLOCKING, Calls, finish
 from llama_index_crag.checking.check import CheckAnswer, checker_of
 from llama_index_crag.correction.again import search_again
 from llama_index_crag.correction.observer import deferring, observe_failure
 from llama_index_crag.correction.record import Correction
+from llama_index_crag.options import parameters
 from llama_index_crag.postprocessor import CorrectivePostprocessor
 
 
@@ -49,8 +50,13 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
         refusal: str = DEFAULT_REFUSAL,
         check_answer: bool | CheckAnswer = False,
     ) -> None:
-        if not isinstance(corrector, CorrectivePostprocessor | None):
-            raise TypeError(f"corrector= takes a CorrectivePostprocessor, not {type(corrector).__name__}.")
+        check_retriever(retriever)
+        check_corrector(corrector)
+        if not isinstance(response_synthesizer, BaseSynthesizer | None):
+            raise TypeError(
+                f"response_synthesizer= takes a synthesizer, not {type(response_synthesizer).__name__}. "
+                "To give an LLM, use CorrectiveQueryEngine.from_args(retriever, llm)."
+            )
         if any(isinstance(p, CorrectivePostprocessor) for p in node_postprocessors or ()):
             raise ValueError("This would correct twice: pass the CorrectivePostprocessor as corrector= instead.")
         self.corrector = corrector or CorrectivePostprocessor()
@@ -98,7 +104,8 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
         **options: Any,
     ) -> Self:
         """Replaces `RetrieverQueryEngine.from_args`, for any retriever. `options` are the synthesizer's."""
-        reject_unknown(options, parameters(get_response_synthesizer) | parameters(cls.from_args))
+        check_retriever(retriever)
+        check_options(options, parameters(get_response_synthesizer) | parameters(cls.from_args))
         retry = retrying(retriever, node_postprocessors or ())
         corrector = corrector_of(corrector, retry, fallback, grader_llm, shadow, monitor)
         manager = callback_manager or Settings.callback_manager
@@ -150,14 +157,16 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
         self, calls: Calls, query: QueryBundle, nodes: Sequence[NodeWithScore], extra: Sequence[NodeWithScore] | None
     ) -> RESPONSE_TYPE:
         respond = self._responder.synthesize if self.corrector.shadow else self._responder.from_nodes
-        return await respond(calls, query, nodes, extra)
+        response = await respond(calls, query, nodes, extra)
+        log_warnings(self.corrector._log, response)
+        return response
 
     async def _evidence(self, calls: Calls, query: QueryBundle) -> list[NodeWithScore]:
-        correction = await self.correct(calls, query)
+        correction = await self._correct(calls, query)
         self.corrector.monitor.observe(correction)
         return list(correction.nodes)
 
-    async def correct(self, calls: Calls, query: QueryBundle) -> Correction:
+    async def _correct(self, calls: Calls, query: QueryBundle) -> Correction:
         """The first half of a query: retrieve and correct. The monitor is told only of a failure."""
         corrector = self.corrector
         try:
@@ -170,7 +179,7 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
             observe_failure(corrector.monitor, query.query_str, error, shadow=corrector.shadow)
             raise
 
-    async def respond(self, calls: Calls, query: QueryBundle, correction: Correction) -> RESPONSE_TYPE:
+    async def _respond(self, calls: Calls, query: QueryBundle, correction: Correction) -> RESPONSE_TYPE:
         """The second half: answer or refuse, check the answer, and tell the monitor when it is over."""
         return await answer(
             calls,
@@ -179,6 +188,7 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
             loop=self.corrector.loop,
             responder=self._responder,
             monitor=self.corrector.monitor,
+            log=self.corrector._log,
             search_again=partial(self._search_again, calls),
         )
 
@@ -188,7 +198,7 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
 
     async def _answer(self, calls: Calls, query: QueryBundle) -> RESPONSE_TYPE:
         with self.callback_manager.event(CBEventType.QUERY, payload={EventPayload.QUERY_STR: query.query_str}) as event:
-            response = await self.respond(calls, query, await self.correct(calls, query))
+            response = await self._respond(calls, query, await self._correct(calls, query))
             event.on_end(payload={EventPayload.RESPONSE: response})
         return response
 

@@ -1,7 +1,7 @@
 """Corrective RAG as a node postprocessor."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Never
 
 from llama_index.core.bridge.pydantic import ConfigDict, PrivateAttr
 from llama_index.core.callbacks import CallbackManager
@@ -22,6 +22,7 @@ from llama_index_crag.correction.runner import Runner
 from llama_index_crag.freshness import Freshness
 from llama_index_crag.graders import Grader
 from llama_index_crag.graders.base import Pair
+from llama_index_crag.options import parameters, reject_unknown
 from llama_index_crag.privacy import Privacy
 from llama_index_crag.strips import Refiner
 from llama_index_crag.warnings_log import WarningsLog
@@ -74,7 +75,11 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
         shadow: bool = False,
         monitor: Monitoring = None,
         callback_manager: CallbackManager | None = None,
+        **unknown: Never,
     ) -> None:
+        if unknown:
+            hints = {"grader_llm": "The postprocessor writes no answer, so its one LLM is llm=."}
+            reject_unknown(unknown, parameters(CorrectivePostprocessor.__init__), hints)
         super().__init__(notice=notice, shadow=shadow)  # type: ignore[call-arg]
         self._monitor = observer_of(monitor)
         self._loop = assemble(

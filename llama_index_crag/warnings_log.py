@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Iterable
 
 _logger = logging.getLogger("llama_index_crag")
 _QUIET_SECONDS = 60
@@ -24,3 +25,7 @@ class WarningsLog:
                 self._logged.clear()
             self._logged[message] = now
             _logger.warning("%s", "".join(c if c.isprintable() else " " for c in message))
+
+    def warn_all(self, messages: Iterable[str]) -> None:
+        for message in dict.fromkeys(messages):
+            self.warn(message)

@@ -16,12 +16,13 @@ from llama_index.vector_stores.qdrant import QdrantVectorStore
 from pydantic import BaseModel
 from qdrant_client import AsyncQdrantClient, QdrantClient
 
-from llama_index_crag import CorrectivePostprocessor, CorrectiveQueryEngine, Verdict, correction_of
+from llama_index_crag import CheckAnswer, CorrectivePostprocessor, CorrectiveQueryEngine, Verdict, correction_of
+from llama_index_crag.chat import CorrectiveChatEngine
 from llama_index_crag.engine import DEFAULT_REFUSAL
 from llama_index_crag.graders import Grade, Grader, LLMGrader
 from tests.support.llms import ScriptedLLM, script
 from tests.support.nodes import nodes
-from tests.support.parts import BAD, GOOD, QUESTION, FixedRetriever, FixedSource, WordGrader
+from tests.support.parts import BAD, GOOD, QUESTION, BrokenGrader, FixedRetriever, FixedSource, WordGrader
 from tests.support.responses import ask
 from tests.support.servers import FakeOpenAI
 
@@ -236,3 +237,61 @@ def test_twenty_concurrent_queries_each_get_their_own_correction(mode):
         responses = list(pool.map(engine.query, questions)) if mode == "sync" else asyncio.run(together())
     got = [(c.question, c.confidence, c.refused) for c in map(correction_of, responses)]
     assert got == [(question, i / 20, i < 6) for i, question in enumerate(questions)]
+
+
+@pytest.mark.parametrize(
+    ("option", "hint"),
+    [
+        ("top_k", " Did you mean 'similarity_top_k'?"),
+        ("system_prompt", ""),
+        ("grader", " It goes on the corrector: corrector=CorrectivePostprocessor(grader=...)."),
+        ("max_hops", " It goes on the corrector: corrector=CorrectivePostprocessor(max_hops=...)."),
+    ],
+)
+def test_an_unknown_option_gets_a_true_hint_or_none(option, hint):
+    with pytest.raises(TypeError) as raised:
+        CorrectiveQueryEngine.from_index(index_of(GOOD), **{option: 2})
+    assert str(raised.value) == f"Unknown option {option!r}.{hint}"
+
+
+@pytest.mark.parametrize("engine", [CorrectiveQueryEngine, CorrectiveChatEngine])
+@pytest.mark.parametrize(
+    ("second", "remedy"), [(ScriptedLLM(), "llm="), ("tavily", "fallback="), (WordGrader(), "grader=")]
+)
+def test_a_misplaced_second_argument_is_told_where_it_goes(engine, second, remedy):
+    with pytest.raises(TypeError, match=f"corrector= takes .*{remedy}"):
+        engine.from_index(index_of(GOOD), second)
+
+
+def test_an_index_and_a_retriever_are_not_mixed_up():
+    index = index_of(GOOD)
+    for build in (CorrectiveQueryEngine, CorrectiveQueryEngine.from_args):
+        with pytest.raises(TypeError, match=r"not VectorStoreIndex.*from_index\(index\)"):
+            build(index)
+    for engine in (CorrectiveQueryEngine, CorrectiveChatEngine):
+        with pytest.raises(TypeError, match=r"not VectorIndexRetriever.*from_args\(retriever\)"):
+            engine.from_index(index.as_retriever())
+    with pytest.raises(TypeError, match=r"from_args\(retriever, llm\)"):
+        CorrectiveQueryEngine(index.as_retriever(), ScriptedLLM())
+
+
+@pytest.mark.parametrize("question", ["", "  ", "\u200b"])
+def test_a_blank_question_is_named(call, question):
+    with pytest.raises(ValueError, match="The question is blank"):
+        call(engine_of(GOOD), "query", question)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_warnings_from_after_the_correction_are_logged_once(mode, streaming, caplog):
+    ask(mode, engine_of(GOOD, llm=ScriptedLLM(" " if streaming else ""), streaming=streaming), QUESTION)
+    assert caplog.messages == ["The generator gave no answer."]
+    caplog.clear()
+    check = CheckAnswer(llm=ScriptedLLM(RuntimeError("down")))
+    ask(mode, engine_of(GOOD, grader=BrokenGrader(), check_answer=check, streaming=streaming), QUESTION)
+    assert [message[:20] for message in caplog.messages] == ["Could not grade: Run", "The answer had only "]
+
+
+def test_a_warning_of_synthesize_is_logged(call, caplog):
+    engine = engine_of(GOOD, llm=ScriptedLLM(""))
+    call(engine, "synthesize", QueryBundle(QUESTION), engine.retrieve(QUESTION))
+    assert caplog.messages == ["The generator gave no answer."]

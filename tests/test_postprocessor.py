@@ -109,3 +109,24 @@ def test_importing_and_constructing_loads_no_runtime_and_writes_nothing(tmp_path
     env = {"HOME": str(tmp_path), "CRAG_CACHE_DIR": str(tmp_path / "cache")}
     assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True).strip() == "set()"
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(("option", "hint"), [("grader_llm", " llm="), ("fallbak", "Did you mean 'fallback'")])
+def test_an_unknown_argument_names_the_right_one(option, hint):
+    with pytest.raises(TypeError, match=hint):
+        CorrectivePostprocessor(**{option: None})
+
+
+@pytest.mark.parametrize(
+    ("text", "shadow", "origin"), [(GOOD, False, "local"), (BAD, True, "local"), (BAD, False, "notice")]
+)
+def test_every_note_has_every_documented_key(text, shadow, origin):
+    [node] = CorrectivePostprocessor(WordGrader(), shadow=shadow).postprocess_nodes(nodes(text), query_str=QUESTION)
+    note = node.metadata["crag"]
+    assert note.keys() - {"notice"} == {"origin", "source_id", "spans", "score", "web", "stale", "verbatim", "record"}
+    assert (note["origin"], note["web"]) == (origin, False)
+
+
+def test_a_function_that_returns_dicts_without_text_is_told_so():
+    corrector = CorrectivePostprocessor(WordGrader(), lambda query: [{"content": GOOD}])
+    assert "keys ['content']. Put each passage" in corrector.correct(QUESTION, []).hops[0].error

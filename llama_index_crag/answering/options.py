@@ -1,17 +1,13 @@
-"""The options of `as_query_engine`. LlamaIndex lets a misspelt one vanish; we raise."""
+"""The options of `as_query_engine`."""
 
-import inspect
-from collections.abc import Callable, Iterable
-from difflib import get_close_matches
+from collections.abc import Iterable
 from typing import Any
 
 from llama_index.core.base.base_retriever import BaseRetriever
 from llama_index.core.indices.base import BaseIndex
 
-
-def parameters(function: Callable[..., Any]) -> set[str]:
-    named = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
-    return {p.name for p in inspect.signature(function).parameters.values() if p.kind in named} - {"self"}
+from llama_index_crag.options import parameters, reject_unknown
+from llama_index_crag.postprocessor import CorrectivePostprocessor
 
 
 def retriever_options(index: BaseIndex[Any], retriever: BaseRetriever) -> set[str]:
@@ -21,9 +17,11 @@ def retriever_options(index: BaseIndex[Any], retriever: BaseRetriever) -> set[st
     return {"vector_store_kwargs"}.union(*map(parameters, [index.as_retriever, *constructors]))
 
 
-def reject_unknown(given: Iterable[str], known: set[str]) -> None:
-    for name in given:
-        if name not in known:
-            close = get_close_matches(name, known, n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else "Options of the correction go on the corrector."
-            raise TypeError(f"Unknown option {name!r}. {hint}")
+def check_options(given: Iterable[str], known: set[str]) -> None:
+    hints = {
+        name: f"It goes on the corrector: corrector=CorrectivePostprocessor({name}=...)."
+        for name in parameters(CorrectivePostprocessor.__init__)
+    }
+    if "similarity_top_k" in known:
+        hints["top_k"] = "Did you mean 'similarity_top_k'?"
+    reject_unknown(given, known, hints)

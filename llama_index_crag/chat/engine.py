@@ -74,9 +74,9 @@ class CorrectiveChatEngine(BaseChatEngine):
     ) -> Self:
         """Replaces `index.as_chat_engine()`. `options` are the constructor's and the query engine's `from_index`'s."""
         own = {name: options.pop(name, None) for name in ("memory", "chat_history", "keeper", "conversation_id")}
-        llm = llm or Settings.llm
         options |= {"llm": llm, "check_answer": check_answer}
-        return cls(CorrectiveQueryEngine.from_index(index, corrector, fallback, grader_llm, **options), llm, **own)
+        engine = CorrectiveQueryEngine.from_index(index, corrector, fallback, grader_llm, **options)
+        return cls(engine, llm or Settings.llm, **own)
 
     @property
     def chat_history(self) -> list[ChatMessage]:
@@ -122,7 +122,7 @@ class CorrectiveChatEngine(BaseChatEngine):
         history = await calls.either(memory.get_all, memory.aget_all)
         key = self.keeper.key(self.conversation_id)
         turn = await Turn.open(calls, message, history, engine=engine, llm=self._llm, keeper=self.keeper, key=key)
-        response = await engine.respond(calls, QueryBundle(turn.correction.question), turn.correction)
+        response = await engine._respond(calls, QueryBundle(turn.correction.question), turn.correction)
         response.metadata = {**(response.metadata or {}), "notices": list(turn.notices)}
 
         async def end(calls: Calls, text: str) -> None:

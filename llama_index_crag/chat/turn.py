@@ -46,7 +46,7 @@ class Turn:
     ) -> Self:
         with ledger.opened() as spent:
             question = await standalone(calls, message, history, llm)
-            correction = await engine.correct(calls, QueryBundle(question))
+            correction = await engine._correct(calls, QueryBundle(question))
             settled, kept = None, None
             if not (correction.refused or correction.passed_through or correction.shadow):
                 try:

@@ -30,6 +30,8 @@ class Limits:
     def check_question(self, question: str) -> None:
         if not isinstance(question, str):
             raise TypeError(f"The question must be a str, not {type(question).__name__}.")
+        if not question.strip():
+            raise ValueError("The question is blank, so there is nothing to retrieve or grade.")
         if len(question) > self.max_question:
             raise ValueError(
                 f"The question has {len(question):,} characters, past Limits(max_question={self.max_question}). "

@@ -36,7 +36,7 @@ class Runner:
             if self.monitor is not None:
                 observe_failure(self.monitor, question, error, shadow=self.shadow)
             raise
-        self._warn(correction.warnings)
+        self.log.warn_all(correction.warnings)
         if self.monitor is not None:
             self.monitor.observe(correction)
         return correction
@@ -45,7 +45,7 @@ class Runner:
         corrections = await correct_many(
             calls, self.loop, self.one, pairs, workers=workers, show_progress=show_progress
         )
-        self._warn(warning for correction in corrections for warning in correction.warnings)
+        self.log.warn_all(warning for correction in corrections for warning in correction.warnings)
         return corrections
 
     async def _run(self, calls: Calls, question: str, nodes: list[NodeWithScore], given: Given | None) -> Correction:
@@ -57,7 +57,3 @@ class Runner:
                 correction = await decline(calls, self.loop, await self.loop.correct(calls, question, nodes, given))
             event.on_end(payload={EventPayload.NODES: list(correction.nodes)})
         return correction
-
-    def _warn(self, warnings: Iterable[str]) -> None:
-        for warning in dict.fromkeys(warnings):
-            self.log.warn(warning)

@@ -21,11 +21,15 @@ class Source(ABC):
     @property
     def name(self) -> str:
         """The `origin` of this source's evidence. The class's name, unless a subclass or an instance sets another."""
-        return str(vars(self).get("name", type(self).__name__))
+        return str(vars(self).get("name", self._default_name))
 
     @name.setter
     def name(self, name: str) -> None:
         vars(self)["name"] = name
+
+    @property
+    def _default_name(self) -> str:
+        return type(self).__name__
 
     @abstractmethod
     def search(self, query: str) -> list[NodeWithScore]:

@@ -20,7 +20,12 @@ class FunctionSource(Source):
 
     def __init__(self, function: Callable[[str], Any], name: str | None = None, *, external: bool = True) -> None:
         self.function, self.external = function, external
-        self.name = name or getattr(function, "__name__", "function").strip("<>")
+        if name:
+            self.name = name
+
+    @property
+    def _default_name(self) -> str:
+        return getattr(self.function, "__name__", "function").strip("<>")
 
     def search(self, query: str) -> list[NodeWithScore]:
         found = self.function(query)
@@ -52,5 +57,8 @@ def _node(item: object) -> NodeWithScore:
     if isinstance(item, BaseNode):
         return NodeWithScore(node=item)
     if not isinstance(item, NodeWithScore):
-        raise TypeError(f"A search function returns nodes, strings, or dicts with 'text'; got {type(item).__name__}.")
+        got = type(item).__name__
+        if isinstance(item, Mapping):
+            got = f"a dict with the keys {list(item)[:10]}. Put each passage, as a string, under 'text'"
+        raise TypeError(f"A search function returns nodes, strings, or dicts with 'text'; got {got}.")
     return item
