@@ -15,6 +15,7 @@ class RetrieverSource(Source):
     """Searches a second index, such as an archive. Async callers need what the retriever's `aretrieve` needs.
 
     Args:
+        name: the `origin` of its evidence; by default "retriever".
         external: whether a third party runs it, so that queries are redacted and results quoted as web text.
         retry: it is the retriever that the question was already put to, so it is asked in other words.
         postprocessors: run on its results, as access filters must be.
@@ -23,7 +24,7 @@ class RetrieverSource(Source):
     def __init__(
         self,
         retriever: BaseRetriever,
-        name: str = "retriever",
+        name: str | None = None,
         *,
         external: bool = False,
         retry: bool = False,
@@ -32,7 +33,13 @@ class RetrieverSource(Source):
         if not isinstance(retriever, BaseRetriever):
             raise TypeError(f"RetrieverSource takes a retriever, such as index.as_retriever(); got {type(retriever)}.")
         self.retriever, self.postprocessors = retriever, tuple(postprocessors)
-        self.name, self.external, self.retry = name, external, retry
+        self.external, self.retry = external, retry
+        if name:
+            self.name = name
+
+    @property
+    def _default_name(self) -> str:
+        return "retriever"
 
     def search(self, query: str) -> list[NodeWithScore]:
         return finish(self._search(BLOCKING, QueryBundle(query)))

@@ -11,12 +11,13 @@ from pydantic import SecretStr
 from llama_index_crag import ledger
 from llama_index_crag.deadline import deadline
 from llama_index_crag.errors import SearchError
-from llama_index_crag.sources import Budget, Guard, GuardedSource
+from llama_index_crag.sources import Budget, FunctionSource, Guard, GuardedSource, RetrieverSource
 from llama_index_crag.sources.guard import Guarded, entries
+from llama_index_crag.stores import MemoryStore
 from llama_index_crag.tenancy import tenant
 from tests.support.clocks import Clock
 from tests.support.nodes import node
-from tests.support.parts import FixedSource
+from tests.support.parts import FixedRetriever, FixedSource
 
 BUSY = SearchError("busy", transient=True)
 REFUSED = SearchError("bad key")
@@ -220,3 +221,19 @@ def test_entries():
 def test_a_bad_option_is_named(name):
     with pytest.raises((ValueError, TypeError), match=name):
         Guard(**{name: -1})
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda text, name: RetrieverSource(FixedRetriever([node(text)]), name),
+        lambda text, name: FunctionSource(lambda query: text, name),
+    ],
+)
+def test_only_sources_given_the_same_name_share_a_stores_cache(build):
+    guard = Guard(store=MemoryStore(), cache_ttl=60)
+    with pytest.raises(ValueError, match="Give it a name"):
+        GuardedSource(build("text", None), guard=guard)
+    GuardedSource(build("text", None), guard=Guard(cache_ttl=60))
+    sources = [build("first", "menus"), build("second", "archive"), build("another worker's", "menus")]
+    assert [GuardedSource(s, guard=guard).search("q")[0].text for s in sources] == ["first", "second", "first"]

@@ -11,7 +11,7 @@ from llama_index_crag.sources.guard.options import Guard
 class GuardedSource(Guarded):
     """Gives `source` a timeout, retries and a breaker; a cache only with `Guard(cache_ttl=...)`.
 
-    A sync search runs on a thread of its own. Sources that share a store are told apart by their names.
+    A sync search runs on a thread of its own. A store tells sources apart by name, so one cached there needs a name.
     """
 
     default_cache_ttl = 0.0
@@ -22,6 +22,13 @@ class GuardedSource(Guarded):
         if isinstance(source, Guarded):
             raise ValueError(f"{source.name} is guarded already, and retries would multiply. Give it guard= instead.")
         super().__init__(source.name, timeout, guard)
+        named = "name" in vars(source) or type(source).name is not Source.name
+        if self.guard.store is not None and self.guard.cache_ttl and not named:
+            raise ValueError(
+                f"A store keys its cache by name, so any other source with the default name {source.name!r} would be "
+                "served this one's results. Give it a name that no other has, the same in every worker, as in "
+                "source.name = 'archive'."
+            )
         self.source = source
         self.external, self.retry, self.condenser = source.external, source.retry, source.condenser
 
