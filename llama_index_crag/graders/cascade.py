@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from llama_index.core.schema import NodeWithScore
 
+from llama_index_crag import ledger
 from llama_index_crag.calls import AWAITING, BLOCKING, Calls, finish
 from llama_index_crag.graders.asking import ask_grader, ask_many
 from llama_index_crag.graders.base import ABSTAINED, Grade, Grader, Pair
@@ -14,6 +15,10 @@ from llama_index_crag.graders.lexical import LexicalGrader
 from llama_index_crag.graders.llm import LLMGrader
 from llama_index_crag.strips import Passage
 from llama_index_crag.verdict import Thresholds, Verdict
+
+SECOND_FAILED = "The second grader failed, so the first stands"
+SETTLED = "settled"
+"""The ledger's count of the sets that a second grader graded."""
 
 
 class CascadeGrader(Grader):
@@ -75,6 +80,8 @@ class CascadeGrader(Grader):
         if not self._is_unsure(firsts):
             return firsts
         seconds = await ask_grader(calls, self.second, question, nodes)
+        if any(grade.score is not None for grade in seconds):
+            ledger.add(SETTLED)
         return await calls.compute(self._settle_set, question, nodes, firsts, seconds)
 
     async def _grade_many(self, calls: Calls, pairs: Sequence[Pair]) -> list[list[Grade]]:
@@ -119,7 +126,7 @@ class CascadeGrader(Grader):
             why = second.reason or "no reason given"
             if first.score is None:
                 return Grade(None, f"first grader: {first.reason or 'no reason given'}; second grader: {why}")
-            return replace(first, warning=_join(first.warning, f"The second grader failed, so the first stands: {why}"))
+            return replace(first, warning=_join(first.warning, f"{SECOND_FAILED}: {why}"))
         scale = second.thresholds or self.second.thresholds
         failed = f"The first grader could not grade: {first.reason}" if first.score is None else ""
         failed = "" if ABSTAINED in first.signals else failed

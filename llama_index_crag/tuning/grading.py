@@ -25,6 +25,7 @@ from llama_index_crag.graders import CachedGrader, Grade, Grader
 from llama_index_crag.graders.asking import AT_ONCE
 from llama_index_crag.graders.cached import read
 from llama_index_crag.graders.calibrated import CalibratedGrader
+from llama_index_crag.graders.cascade import SETTLED
 from llama_index_crag.llm import LLMCaller
 from llama_index_crag.stores import SQLiteStore
 
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
 
 KEPT_SECONDS = "kept_seconds"
 """The ledger's entry for the time that reused grades first took."""
-_COSTS = ("llm_calls", "prompt_tokens", "completion_tokens", KEPT_SECONDS)
+_COSTS = ("llm_calls", "prompt_tokens", "completion_tokens", SETTLED, KEPT_SECONDS)
 _TTL = 90 * 86_400.0
 _MAX_SETS = 200_000
 

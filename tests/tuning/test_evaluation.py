@@ -149,3 +149,16 @@ def test_a_model_that_will_not_load_is_an_error_even_behind_a_working_grader():
 
     with pytest.raises(OSError, match="no such model"):
         evaluate(MIXED, grader=CascadeGrader(Unloadable(), WordGrader()))
+
+
+def test_a_cascade_whose_second_grader_mostly_fails_gives_no_figures(tmp_path):
+    def cascade(working):
+        reply = script("sesame")
+        llm = ScriptedLLM(lambda prompt: reply(prompt) if any(word in prompt for word in working) else "")
+        return CascadeGrader(WordGrader(), LLMGrader(llm))
+
+    cases = [*[case(GOOD, True)] * 5, *(case(f"{WEAK} {word}", False) for word in ("Alpha", "Bravo", "Delta"))]
+    with pytest.raises(GradingError, match="Most calls of the second grader failed"):
+        evaluate(cases, grader=cascade(["Alpha"]))
+    for _ in ("graded", "kept"):
+        assert sum(evaluate(cases, grader=cascade(["Alpha", "Bravo"]), keep=tmp_path / "g").warnings.values()) == 1

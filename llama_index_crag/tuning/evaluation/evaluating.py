@@ -12,6 +12,7 @@ from llama_index.core.llms import LLM
 
 from llama_index_crag.errors import GradingError
 from llama_index_crag.graders import CachedGrader, Grader
+from llama_index_crag.graders.cascade import SECOND_FAILED
 from llama_index_crag.llm import LLMCaller
 from llama_index_crag.postprocessor import CorrectivePostprocessor
 from llama_index_crag.tuning.cases import Case, read_cases
@@ -112,7 +113,7 @@ def evaluate(
         mistakes: how many of the worst to list.
 
     Raises:
-        GradingError: if no case could be graded.
+        GradingError: if no case could be graded, or most calls of a cascade's second grader failed.
     """
     if grader is not None and corrector is not None:
         raise ValueError("Pass grader= or corrector=, not both: a corrector has its own grader.")
@@ -162,3 +163,7 @@ def _check_graded(runs: tuple[Run, ...]) -> None:
     failed = [run.correction for run in runs if run.correction.ungraded]
     if failed and all(grade.score is None for run in runs for grade in run.correction.grades):
         raise GradingError(f"No case could be graded, so there is nothing to measure. {' '.join(failed[0].warnings)}")
+    # The figures would be the first grader's, under the cascade's name.
+    stood = [w for run in runs if not run.settled for w in run.correction.warnings if SECOND_FAILED in w]
+    if len(stood) > sum(run.settled for run in runs):
+        raise GradingError(f"Most calls of the second grader failed. Mend it and evaluate again. {stood[0]}")

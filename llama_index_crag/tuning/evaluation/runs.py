@@ -12,6 +12,7 @@ from llama_index_crag.calls import BLOCKING, finish
 from llama_index_crag.correction.loop import Loop
 from llama_index_crag.correction.record import Correction
 from llama_index_crag.graders import Grader
+from llama_index_crag.graders.cascade import SETTLED
 from llama_index_crag.sources import Source
 from llama_index_crag.tuning.cases import Case
 from llama_index_crag.tuning.grading import KEPT_SECONDS
@@ -27,6 +28,8 @@ class Run:
     case: Case
     correction: Correction
     seconds: float
+    settled: bool = False
+    """Whether a cascade's second grader gave grades."""
 
     @property
     def trusted(self) -> bool:
@@ -64,7 +67,7 @@ def run_case(loop: Loop, case: Case) -> Run:
             correction = finish(loop.correct(BLOCKING, case.question, nodes))
         except ValueError as error:
             raise ValueError(f"Case {case.id}: {error}") from error
-    return Run(case, correction, time.perf_counter() - started + spent.get(KEPT_SECONDS, 0))
+    return Run(case, correction, time.perf_counter() - started + spent.get(KEPT_SECONDS, 0), SETTLED in spent)
 
 
 def progress(items: Sequence[T], label: str, shown: bool) -> Iterable[T]:
