@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from llama_index_crag.cli import cases, graders, llm, terminal
+from llama_index_crag.cli import cases, graders, llm, terminal, values
 from llama_index_crag.errors import CragError
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     cases.add_arguments(parser)
     group = parser.add_argument_group("bounds", "Shares such as 0.1. They hold together, with 95 percent confidence.")
     for name, meaning in _BOUNDS.items():
-        group.add_argument("--" + name.replace("_", "-"), metavar="SHARE", type=float, help=meaning)
+        group.add_argument("--" + name.replace("_", "-"), metavar="SHARE", type=values.share, help=meaning)
     parser.add_argument("--out", metavar="FILE", type=Path, default="calibration.json", help="default: %(default)s")
     parser.add_argument("--out-html", metavar="FILE", type=Path, help="also write a page with the trade-off curve")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
@@ -32,19 +32,22 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-
+    from llama_index_crag.graders import CascadeGrader
+    from llama_index_crag.monitoring.report.page import SUFFIXES, check_page
     from llama_index_crag.tuning.calibration import calibrate
     from llama_index_crag.tuning.calibration.result import check_replaceable
-    from llama_index_crag.tuning.calibration.targets import Targets
     from llama_index_crag.tuning.grading import default_keep
 
     bounds = {name: getattr(args, name) for name in _BOUNDS}
-    Targets(**bounds)
+    if args.out.suffix.lower() in SUFFIXES:
+        raise CragError(f"--out takes the calibration, which is JSON. For a page, pass --out-html {args.out}.")
     check_replaceable(args.out)
-    if args.out_html and (args.out_html.suffix.lower() not in (".html", ".htm") or args.out_html == args.out):
-        raise CragError(f"--out-html takes a name of its own that ends in .html; got {args.out_html}.")
+    if args.out_html:
+        check_page(args.out_html)
     labelled = cases.load(args)
     grader = graders.from_arguments(args, llm.from_arguments(args))
+    if args.max_escalated and not isinstance(grader, CascadeGrader):
+        raise CragError("--max-escalated bounds a cascade's calls to its LLM. Name an LLM, and pass --grader cascade.")
     result = calibrate(labelled, grader=grader, keep=default_keep(grader), show_progress=sys.stderr.isatty(), **bounds)
     result.save(args.out)
     if args.json:

@@ -44,10 +44,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     from llama_index_crag.cli.eval_text import show
-    from llama_index_crag.monitoring.report.page import write_page
+    from llama_index_crag.monitoring.report.page import check_page, write_page
     from llama_index_crag.tuning.evaluation import Comparison, evaluate
     from llama_index_crag.tuning.evaluation.sections import cautions, sections_of
 
+    if args.out:
+        check_page(args.out)
     model = llm.from_arguments(args)
     if model is None and (args.answers or args.compare_prompt):
         raise CragError("--answers and --compare-prompt need an LLM: set OPENAI_API_KEY, or pass --api-base.")

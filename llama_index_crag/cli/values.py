@@ -1,6 +1,7 @@
 """Types of arguments that several commands share."""
 
 from argparse import ArgumentTypeError
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 
@@ -8,6 +9,13 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise ArgumentTypeError("must be a whole number from 1 up")
     return int(text)
+
+
+def share(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < 1:
+            return float(text)
+    raise ArgumentTypeError("must be a share above 0 and below 1, such as 0.25 for 25%")
 
 
 def url(text: str) -> str:

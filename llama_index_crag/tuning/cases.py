@@ -48,7 +48,7 @@ def read_cases(source: CaseSource, *, retriever: BaseRetriever | None = None) ->
 
 
 def write_cases(cases: Iterable[Case], path: str | os.PathLike[str]) -> None:
-    """Save as JSON Lines. The file is replaced whole or not at all."""
+    """Save as JSON Lines. The file is replaced whole or not at all; a new one can be read only by its owner."""
     write_lines((case.to_dict() for case in cases), path)
 
 
@@ -57,6 +57,7 @@ def write_lines(objects: Iterable[Mapping[str, Any]], path: str | os.PathLike[st
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
     try:
+        draft.touch(0o600)  # Cases quote questions and passages, as a log with text does.
         # Half of a surrogate pair becomes a JSON escape.
         with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
             if target.exists():

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from tests.support.report_logs import record, write_log
 from tests.support.servers import FakeOpenAI
 
 QUESTION = "How long can the lentil dahl be frozen for?"
@@ -49,3 +50,29 @@ def test_too_few_cases_save_nothing(crag, cases, tmp_path):
     assert run.status == 1
     assert "at least 29 answerable" in run.err
     assert not (tmp_path / "c.json").exists()
+
+
+def test_a_page_and_a_calibration_are_not_mixed_up(crag, cases, tmp_path):
+    page = tmp_path / "cal.html"
+    assert "--out-html" in crag("calibrate", cases, "--out", page).err
+    assert not page.exists()
+    page.write_text("<p>Mine</p>")
+    for command, option in (("calibrate", "--out-html"), ("eval", "--out")):
+        assert "would overwrite" in crag(command, cases, option, page).err
+    assert crag("eval", cases, "--grader", "lexical", "--keep", page).status == 1
+    assert page.read_text() == "<p>Mine</p>"
+
+
+def test_a_wrong_bound_is_named_by_its_flag(crag, cases, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        crag("calibrate", cases, "--max-false-correct", "25")
+    assert "--max-false-correct: must be a share" in capsys.readouterr().err
+    options = ("--max-escalated", "0.5", "--grader", "lexical", "--out", tmp_path / "c.json")
+    assert "--max-escalated bounds a cascade" in crag("calibrate", cases, *options).err
+
+
+def test_a_wrong_file_is_explained(crag, cases, tmp_path):
+    assert "There is no calibration at" in crag("eval", cases, "--calibration", tmp_path / "absent").err
+    assert "Check the path" in crag("eval", cases, "--calibration", tmp_path).err
+    for question in (None, QUESTION):
+        assert "crag label LOG" in crag("eval", write_log(tmp_path, [record(question)])).err

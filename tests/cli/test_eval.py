@@ -4,8 +4,8 @@ import pytest
 
 from llama_index_crag.cli import main
 from tests.support.llms import script
-from tests.support.parts import BAD, GOOD, QUESTION
-from tests.support.servers import FakeOpenAI
+from tests.support.parts import BAD, GOOD, QUESTION, WEAK, WordGrader
+from tests.support.servers import FakeOpenAI, Raw
 
 
 @pytest.fixture
@@ -61,3 +61,12 @@ def test_answers_and_a_prompt_variant_through_a_real_client(crag, capsys, tmp_pa
     assert [(a["system"], a["refused"]) for a in found["answers"][:2]] == [("plain", 0), ("corrective", 50)]
     assert [e["accuracy"] for e in found["comparison"]["evaluations"].values()] == [100, 100]
     assert sum("Be strict about allergens." in prompt for prompt in server.prompts) == 2
+
+
+def test_a_cascade_whose_llm_is_down_passes_no_gate(crag, capsys, monkeypatch):
+    monkeypatch.setattr("llama_index_crag.graders.LocalGrader", WordGrader)
+    with FakeOpenAI(Raw(401, {"error": {"message": "Wrong key"}})) as server:
+        options = ("--grader", "cascade", "--api-base", server.url, "--fail-under", "50")
+        assert crag(*options, rows=[(GOOD, True), (WEAK, False)]) == 1
+    out, err = capsys.readouterr()
+    assert not out and "Most calls of the second grader failed" in err

@@ -93,3 +93,13 @@ def test_failed_queries_are_not_offered(label, tmp_path, options):
     log.write_text(log.read_text().replace('"failure": ""', '"failure": "abandoned"'))
     run = label("y", *options)
     assert run.status == 1 and "failed or were abandoned" in run.err
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="POSIX modes")
+def test_new_labels_are_as_private_as_the_log_and_a_chosen_mode_is_kept(label, tmp_path):
+    path = tmp_path / "cases.jsonl"
+    label("yq")
+    assert path.stat().st_mode & 0o777 == 0o600
+    path.chmod(0o640)
+    assert len(label("yq").cases) == 2
+    assert path.stat().st_mode & 0o777 == 0o640

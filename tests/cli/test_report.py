@@ -20,12 +20,15 @@ def test_one_tenants_files_hold_nothing_of_another(crag, tmp_path):
     for name in ("page.html", "gaps.csv"):
         text = (tmp_path / name).read_text(encoding="utf-8")
         assert [word in text for word in ("Gift", "Parking", "southern")] == [True, False, False]
-    assert "no record of the tenant 'west'" in crag("report", log, *options, "west").err
+    assert (
+        "no record of the tenant 'west'. Its tenants are 'north', 'southern'."
+        in crag("report", log, *options, "west").err
+    )
 
 
 @pytest.mark.parametrize(
     ("out", "csv"),
-    [("log.jsonl", "b"), ("a", "log.jsonl"), ("soft", "b"), ("hard", "b"), ("a", "a"), ("older.jsonl", "b")],
+    [("log.jsonl", "b"), ("a", "log.jsonl"), ("soft", "b"), ("hard", "b"), ("a", "a"), ("a.html", "older.jsonl")],
 )
 def test_no_log_is_overwritten(crag, tmp_path, out, csv):
     log = write_log(tmp_path, [record()])
@@ -37,3 +40,20 @@ def test_no_log_is_overwritten(crag, tmp_path, out, csv):
     assert result.status == 1
     assert "would overwrite" in result.err
     assert log.read_bytes() == (tmp_path / "older.jsonl").read_bytes() == before
+
+
+@pytest.mark.parametrize(("option", "name"), [("--out", "it.txt"), ("--out", "index.html"), ("--csv", "cases.csv")])
+def test_no_file_of_the_users_is_overwritten(crag, tmp_path, option, name):
+    (mine := tmp_path / name).write_text("question,answerable\n")
+    result = crag("report", write_log(tmp_path, [record()]), "--out", tmp_path / "page.html", option, mine)
+    assert (result.status, mine.read_text()) == (1, "question,answerable\n")
+    assert not (tmp_path / "page.html").exists()
+
+
+def test_empty_files_and_an_earlier_report_are_replaced(crag, tmp_path):
+    page, gaps = tmp_path / "page.HTM", tmp_path / "gaps.csv"
+    page.touch()
+    gaps.touch()
+    for question in ("Parking?", "Vouchers?"):
+        crag("report", write_log(tmp_path, [record(question)]), "--out", page, "--csv", gaps, "--by-words")
+        assert all(question in path.read_text(encoding="utf-8") for path in (page, gaps))

@@ -11,12 +11,40 @@ from llama_index_crag.monitoring.report.charts import line_chart, share_chart
 from llama_index_crag.monitoring.report.markup import anchor, escape
 from llama_index_crag.monitoring.report.sections import Cell, Figures, LineChart, Link, Section, ShareChart, Table, Text
 
-__all__ = ["Figures", "LineChart", "Link", "Section", "ShareChart", "Table", "Text", "write_page", "write_views"]
+__all__ = [
+    "Figures",
+    "LineChart",
+    "Link",
+    "Section",
+    "ShareChart",
+    "Table",
+    "Text",
+    "check_page",
+    "write_page",
+    "write_views",
+]
 
+SUFFIXES = (".html", ".htm")
+_OPENING = (
+    '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+    """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; """
+)
 _FILTER = (
     "document.querySelector('select').onchange = event => document.querySelectorAll('main')"
     ".forEach((view, place) => view.hidden = place != event.target.selectedIndex)"
 )
+
+
+def check_page(path: Path) -> None:
+    """Raise unless a page may be written here. Only an empty file or an earlier page is replaced."""
+    if path.suffix.lower() not in SUFFIXES:
+        raise ValueError(f"A page's name ends in .html or .htm; got {path}.")
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder. Name a file.")
+    if path.is_file():
+        with path.open(encoding="utf-8", errors="replace") as file:
+            if file.read(len(_OPENING)) not in ("", _OPENING):
+                raise ValueError(f"Writing {path} would overwrite a file that crag did not write. Choose another name.")
 
 
 def write_page(path: str | os.PathLike[str], title: str, sections: Iterable[Section]) -> None:
@@ -38,12 +66,10 @@ def write_views(
         for place, (_, sections) in enumerate(views)
     )
     digest = base64.b64encode(hashlib.sha256(_FILTER.encode()).digest()).decode()
-    policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'; base-uri 'none'"
     style = files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_text(
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
+        f"{_OPENING}script-src 'sha256-{digest}'; base-uri 'none'\">"
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>{escape(title)}</title><style>{style}</style></head>\n"
         f"<body><header><h1>{escape(title)}</h1>{chooser}</header>\n{body}\n{script}</body></html>\n",

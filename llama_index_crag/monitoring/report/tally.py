@@ -71,6 +71,8 @@ class Tallies:
     """The first MOST_TENANTS in the log."""
     others: Tally = field(default_factory=Tally)
     unreadable: int = 0
+    left_out: set[str] = field(default_factory=set)
+    """In a report on one tenant, the first MOST_TENANTS of the rest."""
 
 
 def tally(records: Iterable[Mapping[str, Any]], tenant: str | None = None) -> Tallies:
@@ -85,4 +87,6 @@ def tally(records: Iterable[Mapping[str, Any]], tenant: str | None = None) -> Ta
             tallies.tenants.get(query.tenant, tallies.others).add(query)
         elif query.tenant == tenant:
             tallies.everyone.add(query)
+        elif len(tallies.left_out) < MOST_TENANTS:
+            tallies.left_out.add(query.tenant)
     return tallies

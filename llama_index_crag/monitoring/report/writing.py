@@ -8,14 +8,16 @@ from pathlib import Path
 
 from llama_index_crag.extras import require
 from llama_index_crag.monitoring.log import read_log
-from llama_index_crag.monitoring.report.page import write_views
+from llama_index_crag.monitoring.report.page import check_page, write_views
 from llama_index_crag.monitoring.report.sections import Section, Text
-from llama_index_crag.monitoring.report.spreadsheet import write_gaps
+from llama_index_crag.monitoring.report.spreadsheet import check_gaps, write_gaps
 from llama_index_crag.monitoring.report.tally import MOST_QUESTIONS, MOST_TENANTS, Tallies, Tally, tally
 from llama_index_crag.monitoring.report.topics import Topic, Topics
 from llama_index_crag.monitoring.report.view import view, warnings_of
 
 _LONGEST_NAME = 100
+_NAMED = 20
+"""Tenants that an error lists."""
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,14 @@ def write_report(
     records = read_log(log)
     out, csv = Path(out).expanduser(), None if csv is None else Path(csv).expanduser()
     _check_paths(records.paths, [out] if csv is None else [out, csv])
+    check_page(out)
+    if csv is not None:
+        check_gaps(csv)
     require("pygal", "cli")
     tallies = tally(records, tenant)
     everyone, skipped = tallies.everyone, tallies.unreadable + records.skipped
     if not everyone.requests:
-        whose = "" if tenant is None else f" of the tenant {tenant!r}"
-        raise ValueError(f"The log holds no record{whose}. Give the JSON Lines log that a monitor wrote.")
+        raise ValueError(_no_record(tenant, tallies.left_out))
 
     views = _views(tallies)
     _limit_questions([own for _, own in views])
@@ -70,13 +74,16 @@ def _check_paths(logs: list[Path], outputs: list[Path]) -> None:
     for one, other in [*product(logs, outputs), *combinations(outputs, 2)]:
         if one.resolve() == other.resolve() or (one.exists() and other.exists() and one.samefile(other)):
             raise ValueError(f"Writing {other} would overwrite {one}. Choose another name.")
-    for path in outputs:
-        if path.is_dir():
-            raise ValueError(f"{path} is a folder. Name a file.")
-        if path.is_file():
-            with path.open("rb") as file:
-                if file.read(2).startswith((b"{", b"\x1f\x8b")):
-                    raise ValueError(f"Writing {path} would overwrite what looks like a log. Choose another name.")
+
+
+def _no_record(tenant: str | None, found: set[str]) -> str:
+    if tenant is None or not found:
+        return "The log holds no record. Give the JSON Lines log that a monitor wrote."
+    names = [repr(name[:_LONGEST_NAME]) for name in sorted(found) if name]
+    if not names:
+        return f"The log holds no record of the tenant {tenant!r}, or of any other. Leave out --tenant."
+    more = " and more" if len(names) > _NAMED else ""
+    return f"The log holds no record of the tenant {tenant!r}. Its tenants are {', '.join(names[:_NAMED])}{more}."
 
 
 def _views(tallies: Tallies) -> list[tuple[str, Tally]]:

@@ -24,6 +24,10 @@ def load_calibration(path: str | os.PathLike[str], grader: Grader | None = None)
 
 
 def read(path: str | os.PathLike[str]) -> Fit:
+    if not Path(path).expanduser().exists():
+        raise FileNotFoundError(
+            f"There is no calibration at {path}. Check the path, or make one with `crag calibrate`."
+        )
     if (data := contents(Path(path).expanduser())) is None:
         raise CalibrationError(f"{path} is no calibration. Make one with `crag calibrate`.")
     if data.get("format") != FORMAT:

@@ -26,6 +26,8 @@ def case_of(row: Row, default_id: str) -> tuple[Case, bool]:
     # In a table, "format" is a column of the user's own, and its cells are text.
     if isinstance(others.get("format"), int) and (version := others.pop("format")) != FORMAT:
         raise row.error(f"the case has format {version}, and this version reads {FORMAT}. Upgrade llama-index-crag")
+    if "answerable" not in fields and {"format", "time", "verdict"} <= fields.keys():
+        raise row.error("this is a log of queries, which has no labels. Make cases of it: crag label LOG --out CASES")
     question = fields.get("question")
     if not isinstance(question, str) or not question.strip():
         raise row.error("the question is blank or not text. Fill it in, or remove the row")
