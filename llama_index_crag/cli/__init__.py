@@ -24,10 +24,19 @@ COMMANDS = {
 }
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        terminal.show(f"crag {version('llama-index-crag')}")
+        parser.exit()
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="crag", description="Corrective RAG: grade what was retrieved, trim it, search a fallback, or refuse."
     )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, module in COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
@@ -42,6 +51,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with terminal.logging_to_stderr():
             return int(args.run(args) or 0)
+    except argparse.ArgumentError as error:
+        terminal.note(f"crag: error: {error}")
+        return 2
     except KeyboardInterrupt:
         terminal.note("Interrupted.")
         return 130
@@ -52,7 +64,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if os.environ.get("CRAG_DEBUG"):
             raise
-        known = isinstance(error, CragError | OSError | ValueError)
-        cause = str(error) if known else f"{type(error).__name__}: {error} (set CRAG_DEBUG=1 for a traceback)"
-        terminal.note(f"crag: error: {cause}")
+        terminal.note(f"crag: error: {_cause(error)}")
         return 1
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"Cannot use {error.filename}: {error.strerror}. Check the path."
+    if isinstance(error, CragError | OSError | ValueError):
+        return str(error)
+    return f"{type(error).__name__}: {error} (set CRAG_DEBUG=1 for a traceback)"

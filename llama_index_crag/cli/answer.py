@@ -6,9 +6,11 @@ from typing import Any, Self
 
 from llama_index.core.schema import NodeWithScore
 
+from llama_index_crag.answering.watch import EMPTY, NO_ANSWER
 from llama_index_crag.cli.terminal import one_line
 from llama_index_crag.correction.record import Correction
 from llama_index_crag.engine import DEFAULT_REFUSAL
+from llama_index_crag.errors import LLMError
 from llama_index_crag.nodes import text_of, title_of
 from llama_index_crag.request import RequestKind
 from llama_index_crag.verdict import Verdict
@@ -24,11 +26,22 @@ class Answer:
 
     @classmethod
     def quoting(cls, correction: Correction) -> Self:
-        if correction.refused:
+        if _refuses(correction):
             return cls(DEFAULT_REFUSAL, correction)
         return cls(
             "\n\n".join(map(text_of, _evidence(correction))) or "Ask a question about the documents.", correction
         )
+
+    @classmethod
+    def written(cls, text: str, correction: Correction, model: str) -> Self:
+        """The engine turns an empty reply into the refusal, which here would pass for a finding."""
+        if NO_ANSWER in correction.warnings or text.strip() in ("", EMPTY):
+            raise LLMError("The LLM gave an empty reply. Check --model and --context-window, or pass --no-llm.")
+        return cls(text, correction, model)
+
+    @property
+    def refused(self) -> bool:
+        return _refuses(self.correction)
 
     @property
     def quoted(self) -> bool:
@@ -68,7 +81,7 @@ class Answer:
             "answer": self.text,
             "verdict": correction.verdict.value,
             "final_verdict": correction.final_verdict.value,
-            "refused": correction.refused,
+            "refused": self.refused,
             "confidence": correction.confidence,
             "quoted": self.quoted,
             "model": self.model,
@@ -96,17 +109,24 @@ class Answer:
 
     def _verdict_line(self) -> str:
         correction = self.correction
-        if correction.passed_through and not correction.refused:
+        if correction.passed_through and not self.refused:
             return "Verdict: not graded"
         line = f"Verdict: {correction.verdict.title()} (confidence {correction.confidence:.2f})"
+        if correction.ungraded:
+            line = "Verdict: not graded, so taken as Ambiguous"
         if searched := dict.fromkeys(hop.source for hop in correction.hops):
             line += f"; {correction.final_verdict.title()} after searching {', '.join(searched)}"
         return line
 
 
+def _refuses(correction: Correction) -> bool:
+    """In shadow mode a refusal is only what would have happened."""
+    return correction.refused and not (correction.shadow and correction.nodes)
+
+
 def _evidence(correction: Correction) -> list[NodeWithScore]:
     """What the answer rests on. A refusal or small talk rests on nothing."""
-    return [] if correction.refused or correction.request is RequestKind.SMALL_TALK else list(correction.nodes)
+    return [] if _refuses(correction) or correction.request is RequestKind.SMALL_TALK else list(correction.nodes)
 
 
 def _source(node: NodeWithScore) -> dict[str, Any]:

@@ -39,10 +39,10 @@ def run(args: Namespace) -> None:
             )
             with llm.explained_failures():
                 response = engine.query(args.question)
-            answer = Answer(str(response), correction_of(response), model.metadata.model_name)
+            answer = Answer.written(str(response), correction_of(response), model.metadata.model_name)
 
     trace = {"explain": answer.correction.explain()} if args.explain else {}
-    answer = log.as_given(answer)
+    log.note_shadow(answer)
     if args.json:
         skipped = [asdict(skipped) for skipped in corpus.main.update.skipped]
         terminal.show_json({"question": args.question, **answer.to_dict(), "skipped": skipped, **trace})

@@ -26,7 +26,7 @@ def run(args: Namespace) -> int:
     """Returns 1 if any turn failed."""
     folder.check(args)
     model = llm.from_arguments(args)
-    monitor = log.from_arguments(args)
+    monitor = log.from_arguments(args, answers=model is not None)
 
     from llama_index.core.llms import MockLLM
     from llama_index.core.memory import ChatMemoryBuffer
@@ -59,12 +59,10 @@ def run(args: Namespace) -> int:
             memory, keeper = ChatMemoryBuffer.from_defaults(), FactKeeper()
             continue
         try:
-            response = turn(message)
+            _show(args, message, turn(message), model.metadata.model_name if model else None)
         except (CragError, ValueError) as error:
             terminal.note(f"crag: error: {error}")
             status = 1
-        else:
-            _show(args, message, response, model.metadata.model_name if model else None)
     return status
 
 
@@ -90,7 +88,8 @@ def _show(args: Namespace, message: str, response: "AgentChatResponse", model: s
 
     correction, notices = correction_of(response), (response.metadata or {})["notices"]
     trace = {"explain": correction.explain()} if args.explain else {}
-    answer = log.as_given(Answer(str(response), correction, model) if model else Answer.quoting(correction))
+    answer = Answer.written(str(response), correction, model) if model else Answer.quoting(correction)
+    log.note_shadow(answer)
     if args.json:
         if not model:
             answer = replace(answer, text="\n\n".join([answer.text, *notices]))

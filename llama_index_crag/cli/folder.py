@@ -1,7 +1,7 @@
 """The options that name a folder and its fallbacks, and opening them."""
 
 import os
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentError, ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
     from llama_index_crag.corpus.index import FolderIndex
     from llama_index_crag.sources import Source
+
+_SOURCE_FLAGS = {"tavily": "--web", "web": "--web", "wikipedia": "--wikipedia"}
 
 
 @dataclass(frozen=True)
@@ -46,14 +48,19 @@ def check(args: Namespace) -> None:
     """Fail on what can be seen at once, before any slow import, download or indexing."""
     from llama_index_crag.corpus.files import resolve_folder
 
+    for name in args.fallback:
+        if (flag := _SOURCE_FLAGS.get(name.lower())) and not Path(name).is_dir():
+            raise CragError(
+                f"--fallback takes a folder, and there is none called {name}. To search online, pass {flag}."
+            )
     for folder in (args.folder, *args.fallback):
         resolve_folder(folder)
     if args.web and not os.environ.get("TAVILY_API_KEY", "").strip():
         raise CragError("--web needs a Tavily key. Set TAVILY_API_KEY, or fall back to a folder with --fallback DIR.")
     if args.tavily_url and not args.web:
-        raise CragError("--tavily-url has no effect without --web.")
+        raise ArgumentError(None, "--tavily-url has no effect without --web.")
     if (args.wikipedia_language or args.wikipedia_url) and not args.wikipedia:
-        raise CragError("--wikipedia-language and --wikipedia-url have no effect without --wikipedia.")
+        raise ArgumentError(None, "--wikipedia-language and --wikipedia-url have no effect without --wikipedia.")
     for module in ("charset_normalizer", "pypdf", "llama_index.vector_stores.qdrant"):
         require(module, "cli")
 

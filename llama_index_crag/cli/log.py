@@ -1,6 +1,8 @@
 """The options that log queries."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentError, ArgumentParser, Namespace
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from llama_index_crag.cli import terminal
@@ -8,6 +10,7 @@ from llama_index_crag.cli import terminal
 if TYPE_CHECKING:
     from llama_index_crag.cli.answer import Answer
     from llama_index_crag.monitoring import Monitor
+    from llama_index_crag.monitoring.record import Record
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -16,29 +19,42 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--shadow", action="store_true", help="grade, but never trim, search or refuse")
 
 
-def from_arguments(args: Namespace) -> "Monitor | None":
+def from_arguments(args: Namespace, *, answers: bool = True) -> "Monitor | None":
+    """Without `answers` none is logged: where no LLM writes one, the engine's text is not what the user sees."""
     if args.log is None:
         if args.log_text:
-            raise ValueError("--log-text needs a file to write to: add --log FILE.")
+            raise ArgumentError(None, "--log-text needs a file to write to: add --log FILE.")
         return None
 
     from llama_index_crag.monitoring import JsonLines, Monitor
 
     sink = JsonLines(args.log)
     try:
+        _check_is_log(sink.path)
         sink.check()
     except OSError as error:
         raise ValueError(f"Cannot write the log {args.log}: {error.strerror}. Give --log another file.") from error
-    return Monitor(sink, text=args.log_text)
+
+    def log(record: "Record") -> None:
+        sink({key: value for key, value in record.items() if answers or key != "answer"})
+
+    return Monitor(log, text=args.log_text)
 
 
-def as_given(answer: "Answer") -> "Answer":
-    """The answer to show. In shadow mode a refusal is only what would have happened."""
-    from dataclasses import replace
+def _check_is_log(path: Path) -> None:
+    from llama_index_crag.monitoring import read_log
 
-    correction = answer.correction
-    if not (correction.shadow and correction.refused and correction.nodes):
-        return answer
-    terminal.note("Without --shadow this question would be refused, unless a fallback answered it.")
-    correction = replace(correction, refused=False)
-    return replace(answer, correction=correction) if answer.model else answer.quoting(correction)
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+        if file.read(2) in (b"\x1f\x8b", BOM_UTF16_BE, BOM_UTF16_LE):
+            raise ValueError(f"{path} is compressed or UTF-16, so a record would damage it. Give --log another file.")
+    try:
+        next(read_log(path), None)
+    except ValueError:
+        raise ValueError(f"{path} holds something other than a log of queries. Give --log another file.") from None
+
+
+def note_shadow(answer: "Answer") -> None:
+    if answer.correction.refused and not answer.refused:
+        terminal.note("Without --shadow this question would be refused, unless a fallback answered it.")

@@ -1,3 +1,6 @@
+import io
+import sys
+
 import pytest
 
 from llama_index_crag.engine import DEFAULT_REFUSAL
@@ -81,10 +84,12 @@ def test_an_answer_from_a_wiki_says_that_it_rests_on_the_web(crag, monkeypatch):
     assert wiki.requests[0].headers["authorization"] == "Bearer wiki-credential"
 
 
-@pytest.mark.parametrize(("options", "said"), [([], "without --wikipedia"), (["--wikipedia"], "language must be")])
-def test_a_wrong_wikipedia_option_is_named(crag, options, said):
+@pytest.mark.parametrize(
+    ("options", "status", "said"), [([], 2, "without --wikipedia"), (["--wikipedia"], 1, "language must be")]
+)
+def test_a_wrong_wikipedia_option_is_named(crag, options, status, said):
     run = crag("ask", "meals", ABSENT, "--wikipedia-language", "German", *options)
-    assert run.status == 1 and said in run.err
+    assert run.status == status and said in run.err
 
 
 @pytest.mark.parametrize("setting", ["--api-base", "OPENAI_API_BASE", "OPENAI_BASE_URL"])
@@ -127,6 +132,8 @@ def test_a_qdrant_servers_failure_is_explained(crag):
     [
         (["absent", COVERED], "does not exist"),
         (["meals", COVERED, "--fallback", "absent"], "does not exist"),
+        (["meals", COVERED, "--fallback", "tavily"], "pass --web."),
+        (["meals", COVERED, "--fallback", "Wikipedia"], "pass --wikipedia."),
         (["meals", COVERED, "--web"], "TAVILY_API_KEY"),
         (["meals", COVERED, "--model", "gpt-4o"], "OPENAI_API_KEY"),
     ],
@@ -159,3 +166,14 @@ def test_small_talk_quotes_nothing(crag, options):
 @pytest.mark.parametrize("arguments", [(COVERED, "--shadow"), ("Summarise the documents",)])
 def test_unrefined_passages_are_not_called_strips(crag, arguments):
     assert "whole passages are quoted" in crag("ask", "meals", *arguments, "--grader", "lexical").out
+
+
+@pytest.mark.parametrize(
+    "arguments", [("ask", "meals", COVERED), ("ask", "meals", COVERED, "--shadow"), ("chat", "meals")]
+)
+def test_an_empty_reply_is_an_error(crag, monkeypatch, arguments):
+    monkeypatch.setattr(sys, "stdin", io.StringIO(COVERED))
+    with FakeOpenAI("") as server:
+        run = crag(*arguments, "--grader", "lexical", "--api-base", server.url)
+    assert (run.status, run.out) == (1, "")
+    assert "crag: error: The LLM gave an empty reply" in run.err

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -34,3 +35,15 @@ def test_download_says_where_the_models_are(crag):
     run = crag("download")
     assert (run.status, run.out) == (0, f"The models are ready in {cache_dir()}\n")
     assert len(list(cache_dir().rglob("*.onnx"))) >= 3
+
+
+@pytest.mark.parametrize("option", [["--log-text"], ["--tavily-url", "http://127.0.0.1"]])
+def test_an_option_without_the_one_that_it_needs_is_bad_usage(crag, option):
+    run = crag("ask", "meals", "Why?", *option)
+    assert run.status == 2 and option[0] in run.err
+
+
+def test_the_version_is_shown(crag, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        crag("--version")
+    assert capsys.readouterr().out == f"crag {version('llama-index-crag')}\n"
