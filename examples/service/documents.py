@@ -35,7 +35,8 @@ class Documents:
 
     def __init__(self, owner: str, client: QdrantClient, turn: AbstractContextManager[object]) -> None:
         self._collection, self._client, self._turn = f"tenant-{owner}", client, turn
-        self._store = QdrantVectorStore(self._collection, client=client)
+        served = bool(client.init_options.get("url"))  # Embedded Qdrant has no payload indexes, and warns of one.
+        self._store = QdrantVectorStore(self._collection, client=client, index_doc_id=served)
         self._embedder = LocalEmbedding()
         self._writing = threading.Lock()
 

@@ -1,9 +1,10 @@
 """The bodies of requests and replies."""
 
+import re
 from typing import Self
 
 from llama_index.core.schema import NodeWithScore
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from llama_index_crag import Correction, Verdict
 from llama_index_crag.request import RequestKind
@@ -12,7 +13,14 @@ from llama_index_crag.request import RequestKind
 class NewDocument(BaseModel):
     model_config = ConfigDict(extra="forbid", str_strip_whitespace=True)
     file_name: str = Field(min_length=1, max_length=255)
-    text: str = Field(pattern=r"[^\s\x00-\x1f\ufeff]")
+    text: str = Field(min_length=1)
+
+    @field_validator("text", mode="before")
+    @classmethod
+    def _has_text(cls, text: object) -> object:
+        if isinstance(text, str) and not re.search(r"[^\s\x00-\x1f\ufeff]", text):
+            raise ValueError("the document is blank. Send its text")
+        return text
 
 
 class Added(BaseModel):

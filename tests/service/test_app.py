@@ -207,3 +207,9 @@ def test_equal_texts_do_not_share_cached_grades(service):
         service.add(owner, "hours.md", "The shop opens at nine.")
         service.answer(owner, "When does the shop open?", top_k=1)
         assert bool(service.decisions(owner, limit=1)[0]["usage"]["grade_cache_hits"]) is cached
+
+
+@pytest.mark.parametrize("text", ["", " \\n"])
+def test_a_blank_document_is_called_blank(service, text):
+    reply = service.send("acme", "documents", content=f'{{"file_name": "a.md", "text": "{text}"}}')
+    assert reply.json()["error"]["message"].endswith("the document is blank. Send its text")
