@@ -24,7 +24,7 @@ NEAR = "near-misses"
 FROM_READER = ("answer", "firm_no", "second")
 PULL = 2e-3
 CORRECT = 0.55
-MAX_DISCARDED = 3.6
+MAX_DISCARDED = 3.75
 
 
 def observe(folder, limit):
@@ -112,9 +112,13 @@ def main():
             args.cache.write_text(json.dumps(observed), encoding="utf-8")
     suites = observed["verdicts"]
     names = list(features(suites[NEAR][0]["nodes"][0]))
+    unaided = {
+        name: [case | {"nodes": [node | {"gist": 0.0} for node in case["nodes"]]} for case in cases]
+        for name, cases in suites.items()
+    }
     fitted = {
         "default": fit_preset("default", suites, names),
-        "small": fit_preset("small", suites, [name for name in names if name not in FROM_READER]),
+        "small": fit_preset("small", unaided, [name for name in names if name not in FROM_READER]),
         "strips": fit_strips(observed["strips"]),
     }
     text = json.dumps(fitted, indent=2) + "\n"

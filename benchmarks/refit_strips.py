@@ -74,7 +74,7 @@ def figures(cases, weights, keep):
         for strip, score in zip(strips, scores, strict=True):
             rows[strip["passage"]][strip["index"]] = score
         passages = [
-            Passage(t, "", max(row), Verdict.CORRECT, strip_scores=row) for t, row in zip(texts, rows, strict=True)
+            Passage(t, "", max(row), Verdict.AMBIGUOUS, strip_scores=row) for t, row in zip(texts, rows, strict=True)
         ]
         kept = Refiner().choose(passages, list)
         marked = [

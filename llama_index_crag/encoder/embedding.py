@@ -4,14 +4,11 @@ import asyncio
 import os
 from typing import Any
 
-import numpy as np
 from llama_index.core.base.embeddings.base import BaseEmbedding, Embedding
 
 from llama_index_crag.encoder.model import load
 from llama_index_crag.encoder.spec import EMBEDDER, ModelSpec
-from llama_index_crag.encoder.tokens import windows
-
-_WINDOW, _OVERLAP = 254, 32  # Sentence embedders are trained on short texts, and are run on at most 256 tokens.
+from llama_index_crag.encoder.vectors import vectors
 
 
 class LocalEmbedding(BaseEmbedding):
@@ -36,16 +33,7 @@ class LocalEmbedding(BaseEmbedding):
 
     def _get_text_embeddings(self, texts: list[str]) -> list[Embedding]:
         (model,) = load(ModelSpec(self.model_name, "embedding"))
-        owners, inputs = [], []
-        for owner, text in enumerate(texts):
-            ids = model.tokenizer.encode(text).ids
-            for window in windows(len(ids), min(_WINDOW, model.room), _OVERLAP):
-                owners.append(owner)
-                inputs.append(model.tokenizer.single(ids[window]))
-        sums: dict[int, Any] = {}
-        for owner, output in zip(owners, model.run(inputs), strict=True):
-            sums[owner] = sums.get(owner, 0) + output[0]
-        return [(total / max(float(np.linalg.norm(total)), 1e-12)).tolist() for total in sums.values()]
+        return [vector.tolist() for vector in vectors(model, texts)]
 
     def _get_text_embedding(self, text: str) -> Embedding:
         return self._get_text_embeddings([text])[0]

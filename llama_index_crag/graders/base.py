@@ -19,6 +19,8 @@ Pair = tuple[str, Sequence[NodeWithScore]]
 """A question and the nodes retrieved for it."""
 ABSTAINED = "abstained"
 """A signal on "could not grade": nothing failed, the node is only beyond this grader. A cascade hands it on quietly."""
+DOUBTED = "doubted"
+"""A signal on a low score that the grader does not trust. A cascade without a band of its own asks its second."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from llama_index.core.schema import NodeWithScore
 from llama_index_crag import ledger
 from llama_index_crag.calls import AWAITING, BLOCKING, Calls, finish
 from llama_index_crag.graders.asking import ask_grader, ask_many
-from llama_index_crag.graders.base import ABSTAINED, Grade, Grader, Pair
+from llama_index_crag.graders.base import ABSTAINED, DOUBTED, Grade, Grader, Pair
 from llama_index_crag.graders.cached import uncached
 from llama_index_crag.graders.doubting import doubt
 from llama_index_crag.graders.lexical import LexicalGrader
@@ -25,7 +25,8 @@ class CascadeGrader(Grader):
     """Asks `second`, once and about the whole set, when `first` is unsure or could not grade.
 
     `unsure` is the band `[low, high)` of the first grader's best score; by default that grader's own `unsure`, else
-    its Ambiguous band. Where the second grader fails, the first grade stands with a warning.
+    its Ambiguous band, and any low grade that it doubts. Where the second grader fails, the first grade stands
+    with a warning.
     """
 
     def __init__(self, first: Grader, second: Grader, *, unsure: tuple[float, float] | None = None) -> None:
@@ -111,7 +112,8 @@ class CascadeGrader(Grader):
             low, high = self._band(grade)
             if grade.score >= high:
                 return False
-            unsure = unsure or grade.score >= low
+            doubted = DOUBTED in grade.signals and self.unsure is None and grade.thresholds is None
+            unsure = unsure or doubted or grade.score >= low
         return unsure
 
     def _band(self, grade: Grade) -> tuple[float, float]:

@@ -11,7 +11,7 @@ from llama_index_crag.words import STOP_WORDS, content_words
 _AUXILIARY = "is|are|was|were|do|does|did|can|could|should|will|would|has|have|had|may|must"
 _OPENS_CLOSED = re.compile(rf"(?:{_AUXILIARY})\b(?! (?:you|u) (?:please |tell|say|know|explain|show|give))", re.I)
 _CLOSED_CLAUSE = re.compile(rf"[:,.;-] (?:{_AUXILIARY})\b|^(?:\S+ ){{3}}.*\?$", re.I)
-_QUESTION_WORD = re.compile(r"\b(?:who|whom|whose|what|which|when|where|why|how)\b", re.I)
+QUESTION_WORD = re.compile(r"\b(?:who|whom|whose|what|which|when|where|why|how)\b", re.I)
 # A number, with the word that it follows or is joined to: "season 9", "X200", "version 2.1".
 _NUMBER = re.compile(r"(?:\b([^\W\d_]{1,30})[ -]?)?(?<![\d.])(\d{1,3}(?:,\d{3}){1,4}\b|\d{1,12}(?:\.\d{1,6}){0,4})")
 _LIMITS = "above around below beyond exceed exceeds least less near over past per since under until up within"
@@ -23,7 +23,7 @@ _ORDINAL = "first second third fourth fifth sixth seventh eighth ninth tenth ele
 _ROMAN = "i ii iii iv v vi vii viii ix x xi xii"
 _DIGITS = {word: str(n) for row in (_SPELT, _ORDINAL, _ROMAN) for n, word in enumerate(row.split(), 1)}
 _WORD = re.compile(r"[^\W\d_]+")
-_NAME = re.compile(r"(?<![.?!:] )(?<!^)\b[A-Z][^\W\d_]+")
+NAME = re.compile(r"(?<![.?!:] )(?<!^)\b[A-Z][^\W\d_]+")
 _BOOKKEEPING = re.compile(r"size|page|chunk|digest|creat|modif|access|window|(?:^|_)(?:id|crag)$", re.I)
 _MAX_VALUE = 200
 _STEM = 5
@@ -45,10 +45,10 @@ class Asked:
     def of(cls, question: str) -> "Asked":
         question = question.strip()
         closed = _OPENS_CLOSED.match(question) or (
-            not _QUESTION_WORD.search(question) and _CLOSED_CLAUSE.search(question)
+            not QUESTION_WORD.search(question) and _CLOSED_CLAUSE.search(question)
         )
         english = is_english_question(question)
-        names = content_words(" ".join(_NAME.findall(question))) if english and not question.isupper() else []
+        names = content_words(" ".join(NAME.findall(question))) if english and not question.isupper() else []
         return cls(frozenset(content_words(question)), frozenset(names), _numbers(question), english and bool(closed))
 
     @property

@@ -2,23 +2,33 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from llama_index.core.schema import NodeWithScore
 
 from llama_index_crag.encoder.model import Model, load
 from llama_index_crag.encoder.providers import Provider
-from llama_index_crag.encoder.spec import CROSS_ENCODER, MULTILINGUAL_CROSS_ENCODER, READER, ModelSpec, Precision
-from llama_index_crag.graders.base import ABSTAINED, Grade, Grader
+from llama_index_crag.encoder.spec import (
+    CROSS_ENCODER,
+    EMBEDDER,
+    MULTILINGUAL_CROSS_ENCODER,
+    READER,
+    ModelSpec,
+    Precision,
+)
+from llama_index_crag.graders.base import ABSTAINED, DOUBTED, Grade, Grader
 from llama_index_crag.graders.local.clues import Asked
 from llama_index_crag.graders.local.echoes import Echo
+from llama_index_crag.graders.local.gist import Gist
 from llama_index_crag.graders.local.reading import read
 from llama_index_crag.graders.local.reasons import reason_for
+from llama_index_crag.graders.local.rewording import reworded
 from llama_index_crag.graders.local.scoring import Weights, shipped
 from llama_index_crag.graders.local.signals import findings
 from llama_index_crag.graders.local.subjects import grade_subjects
-from llama_index_crag.graders.local.worth import worth_of
-from llama_index_crag.language import unreadable
+from llama_index_crag.graders.local.wording import wording_of
+from llama_index_crag.graders.local.worth import adjusted, worth_of
+from llama_index_crag.language import is_english_question, unreadable
 from llama_index_crag.nodes import text_of, title_of
 from llama_index_crag.request import RequestKind, read_request
 from llama_index_crag.strips import Passage
@@ -26,7 +36,7 @@ from llama_index_crag.verdict import Thresholds
 
 ModelName = str | os.PathLike[str]
 
-_NOT_ENGLISH = "the local models read only English; use LocalGrader.multilingual(), or give an LLM with llm="
+_NOT_ENGLISH = "the local models read only English; use LocalGrader.multilingual(), or let an LLM grade"
 _ECHO_CEILING = 0.3
 
 
@@ -36,6 +46,8 @@ class LocalGrader(Grader):
     Args:
         cross_encoder, reader: each a Hugging Face name, a folder or an ONNX file, loaded at first use and shared by
             the whole process. `reader=None` grades with the cross-encoder alone.
+        embedder: likewise; a second opinion on messages, keywords and paraphrases. "auto" is the default embedder
+            beside the default cross-encoder and reader, whose blind spots it covers, and else none.
         precision: "int8" or "float32".
         providers: ONNX Runtime execution providers, each a name or `(name, options)`.
         thresholds: by default those fitted with the shipped weights.
@@ -49,12 +61,16 @@ class LocalGrader(Grader):
         cross_encoder: ModelName = CROSS_ENCODER,
         reader: ModelName | None = READER,
         *,
+        embedder: ModelName | Literal["auto"] | None = "auto",
         precision: Precision = "int8",
         providers: Sequence[Provider] | None = None,
         thresholds: Thresholds | None = None,
     ) -> None:
+        if embedder == "auto":
+            embedder = EMBEDDER if (cross_encoder, reader) == (CROSS_ENCODER, READER) else None
         self.cross_encoder = ModelSpec.of(cross_encoder, "classification", precision, providers)
         self.reader = None if reader is None else ModelSpec.of(reader, "answer", precision, providers)
+        self.embedder = None if embedder is None else ModelSpec.of(embedder, "embedding", precision, providers)
         fitted = shipped()["small" if reader is None else "default"]
         self.weights = Weights(fitted["weights"])
         self.thresholds = thresholds or Thresholds(fitted["correct"], fitted["incorrect"])
@@ -69,15 +85,19 @@ class LocalGrader(Grader):
         """A multilingual cross-encoder alone."""
         return cls(MULTILINGUAL_CROSS_ENCODER, reader=None, **options)
 
+    @property
+    def models(self) -> list[ModelSpec]:
+        return [spec for spec in (self.cross_encoder, self.reader, self.embedder) if spec]
+
     def _version_parts(self) -> object:
-        return [model and model.fingerprint for model in self._load()], dict(self.weights.values)
+        return [model.fingerprint for model in load(*self.models)], dict(self.weights.values)
 
     def __repr__(self) -> str:
         return f"LocalGrader({self.cross_encoder.source!r}, reader={self.reader and self.reader.source!r})"
 
     def warmup(self) -> None:
         """Download, convert and load the models now. Raises ModelError."""
-        self._load(retry=True)
+        load(*self.models, retry=True)
 
     def grade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
         if not nodes:
@@ -92,9 +112,10 @@ class LocalGrader(Grader):
         grades = iter(self._grade(question, readable, cross_encoder, reader) if readable else ())
         return [Grade(None, _NOT_ENGLISH, signals={ABSTAINED: 1.0}) if skip else next(grades) for skip in foreign]
 
-    def _load(self, retry: bool = False) -> tuple[Model, Model | None]:
-        cross_encoder, *reader = load(*filter(None, [self.cross_encoder, self.reader]), retry=retry)
-        return cross_encoder, reader[0] if reader else None
+    def _load(self) -> tuple[Model, Model | None]:
+        """The embedder loads too, so that no later question starts a download."""
+        cross_encoder, *others = load(*self.models)
+        return cross_encoder, others[0] if self.reader else None
 
     def _grade(self, question: str, nodes: Sequence[NodeWithScore], model: Model, reader: Model | None) -> list[Grade]:
         passages = [Passage(text_of(node), title_of(node)) for node in nodes]
@@ -114,14 +135,19 @@ class LocalGrader(Grader):
         handicaps = [weights.handicap(row) + echo.handicap for row, echo in zip(clues, echoes, strict=True)]
         reading = read(question, passages, handicaps, model, None if asked.closed else reader)
         rivals = {i for i, row in enumerate(clues) if row["conflict"] and not asked.closed}
-        found, worth = findings(asked, reading, clues, weights), worth_of(asked, reading, passages, rivals)
+        embedder = load(self.embedder)[0] if self.embedder and is_english_question(question) else None
+        wording = wording_of(question, asked)
+        gist = Gist.of(embedder, question, wording, reading.windows)
+        found = findings(asked, reading, [row | gist.signals(i, row) for i, row in enumerate(clues)], weights)
+        worth = adjusted(worth_of(asked, reading, passages, rivals), found, wording, weights)
+        doubted = reworded(embedder, question, reading, found, weights) if embedder else set()
         grades = []
         for i, (passage, echo) in enumerate(zip(passages, echoes, strict=True)):
             if echo.hollow or i not in found:
                 reason = "only repeats the question" if echo.hollow else "no words"
                 grades.append(Grade(0.0, reason, strip_scores=(0.0,) * len(worth[i])))
                 continue
-            signals, span = found[i].signals, found[i].answer
+            signals, span = {**found[i].signals, **({DOUBTED: 1.0} if i in doubted else {})}, found[i].answer
             if echo.found and not echo.is_answered(question, found[i], model):
                 score = min(weights.score(signals), _ECHO_CEILING, self.thresholds.correct * 0.999)
                 grades.append(Grade(score, "repeats the question, with no clear answer", strip_scores=worth[i]))

@@ -2,6 +2,9 @@
 
 from collections.abc import Mapping
 
+from llama_index_crag.graders.base import DOUBTED
+from llama_index_crag.graders.local.gist import RESCUED
+
 _MAX_QUOTE = 60
 
 
@@ -13,10 +16,14 @@ def quote(text: str) -> str:
 def reason_for(signals: Mapping[str, float], answer: str) -> str:
     relevance = signals["relevance"]
     parts = ["on topic" if relevance >= 0 else "loosely related" if relevance >= -5 else "off topic"]
+    if relevance < 0 and signals.get("gist", 0.0) >= RESCUED:
+        parts = ["close in meaning"]
     if signals["conflict"]:
         parts.append("another year or number than the question's")
     if answer:
         parts.append(f"likely answer {quote(answer)}")
     elif signals["read"] and signals["answer"] <= 0:
         parts.append("no explicit answer found")
+    if DOUBTED in signals:
+        parts.append("may answer in other words")
     return "; ".join(parts)

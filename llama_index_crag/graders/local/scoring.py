@@ -53,7 +53,9 @@ class Weights:
             chance = min(chance, probability((signals["relevance"] - _OFF_TOPIC) / 2))
         if signals["closed"] and signals["conflict"]:
             chance = min(chance, _DOUBTFUL)  # "Was it founded in 1999?": the rival year may be the answer.
-        return max(chance, TWO_STEP_FLOOR + chance / 20) if signals.get("two_step") else chance
+        if signals.get("two_step"):
+            chance = max(chance, TWO_STEP_FLOOR + chance / 20)
+        return max(chance, signals.get("gist", 0.0))
 
     def handicap(self, clues: Mapping[str, float]) -> float:
         """What a passage's clues cost it, in the cross-encoder's logits."""

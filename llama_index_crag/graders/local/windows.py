@@ -41,6 +41,12 @@ class Window:
     def text(self) -> Text:
         return Text(self.lead + self.passage.text[slice(*self.span)], self.passage.title)
 
+    @property
+    def titled(self) -> str:
+        """`text` as one string, for an embedder."""
+        body, title = self.text.body, self.text.title
+        return f"{title}. {body}" if title else body
+
     def body(self, index: int) -> str:
         return self.passage.text[slice(*self.passage.strips[index])]
 

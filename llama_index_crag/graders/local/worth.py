@@ -4,9 +4,12 @@ import math
 from collections.abc import Container, Mapping, Sequence
 
 from llama_index_crag.graders.local.clues import Asked
+from llama_index_crag.graders.local.gist import RESCUED
 from llama_index_crag.graders.local.reading import Place, Reading
-from llama_index_crag.graders.local.scoring import probability, shipped
+from llama_index_crag.graders.local.scoring import Weights, probability, shipped
+from llama_index_crag.graders.local.signals import Finding
 from llama_index_crag.graders.local.two_step import title_words
+from llama_index_crag.graders.local.wording import Wording
 from llama_index_crag.strips import Passage
 from llama_index_crag.strips.splitting import Kind
 from llama_index_crag.words import content_words
@@ -16,6 +19,9 @@ _RIVAL = 10.0
 """Logits off a strip about another year or edition, which the cross-encoder scores as high as the right one."""
 _UNOPENED = 3.0
 """How many logits a strip that was not scored is taken to lie below its window."""
+_NEARLY = 0.1
+"""How far below the nearest passage's similarity another still counts as near."""
+_OFF_TOPIC = -5.0
 
 
 def worth_of(
@@ -30,6 +36,39 @@ def worth_of(
         for (window, i), score in zip(features, scores, strict=True):
             rows[window.owner][i] = score
     return [tuple(row) for row in rows]
+
+
+def adjusted(
+    worth: Sequence[tuple[float, ...]], found: Mapping[int, Finding], wording: Wording, weights: Weights
+) -> list[tuple[float, ...]]:
+    """The scores, changed for passages that are kept whole and for those that give nothing."""
+    whole = _kept_whole(found, wording, weights)
+    rows = list(worth)
+    for i, finding in found.items():
+        if i in whole:
+            rows[i] = tuple(0.5 + score / 2 for score in rows[i])
+        elif _is_needless(finding.signals):  # Strips are scored against each other, so where all are poor many pass.
+            rows[i] = tuple(0.49 * score for score in rows[i])
+    return rows
+
+
+def _kept_whole(found: Mapping[int, Finding], wording: Wording, weights: Weights) -> set[int]:
+    """Where the cross-encoder missed the passage, or a message matches its problem, it misses the remedy too."""
+    rescued = {i: finding.signals for i, finding in found.items() if finding.signals.get("gist", 0.0) >= RESCUED}
+    nearest = max((signals["similarity"] for signals in rescued.values()), default=0.0)
+    return {
+        i
+        for i, signals in rescued.items()
+        if signals["similarity"] >= nearest - _NEARLY
+        and (wording is Wording.MESSAGE or weights.score(signals) == signals["gist"])
+    }
+
+
+def _is_needless(signals: Mapping[str, float]) -> bool:
+    """Off topic, and no second step: a short question has none, and the embedder would have seen one."""
+    if signals["relevance"] >= _OFF_TOPIC or signals["two_step"]:
+        return False
+    return signals["gist"] < RESCUED if "gist" in signals else signals["length"] <= 0
 
 
 def keep_for(asked: Asked, keep: float) -> float:

@@ -26,7 +26,7 @@ class Identity:
 
 def models_of(part: object) -> tuple[str, ...]:
     if isinstance(part, LocalGrader):
-        return tuple(spec.source for spec in (part.cross_encoder, part.reader) if spec)
+        return tuple(spec.source for spec in part.models)
     if isinstance(part, LLMGrader | RerankerGrader):
         settings = settings_of(part.llm if isinstance(part, LLMGrader) else part.reranker)
         return (str(settings.get("model") or settings.get("model_name") or settings["class"]),)
