@@ -46,7 +46,7 @@ def test_the_cascade_counts_only_unsure_cases_as_asked(script):
     cases = [case(True, "0.5", recorded={"llm": True}), case(False, "0.0", recorded={"llm": True})]
     assert script("cascade").compare(cases, "llm", First()) == {
         "llm alone": {"accuracy": 50, "asked": 100},
-        "cascade": {"accuracy": 100, "asked": 50},
+        "cascade": {"accuracy": 100, "asked": 50, "discarded": 0},
     }
 
 
