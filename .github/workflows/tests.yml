@@ -28,7 +28,8 @@ jobs:
           persist-credentials: false
       - run: .ci/system
       - run: pip install uv
-      - run: uv venv && uv pip install --resolution ${{ matrix.resolution }} -e ".[dev]"
+      # NLTK refuses to read LlamaIndex's bundled data through a hard link.
+      - run: uv venv && uv pip install --link-mode copy --resolution ${{ matrix.resolution }} -e ".[dev]"
       - run: .venv/bin/pytest -n 2
       - if: matrix.resolution == 'highest'
         run: .venv/bin/ruff check . && .venv/bin/ruff format --check . && .venv/bin/mypy

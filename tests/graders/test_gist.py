@@ -3,7 +3,6 @@ import pytest
 from llama_index_crag import CorrectivePostprocessor, Verdict
 from llama_index_crag.encoder.spec import EMBEDDER
 from llama_index_crag.graders import CachedGrader, CascadeGrader, LLMGrader, LocalGrader
-from llama_index_crag.graders.local.clues import Asked
 from llama_index_crag.graders.local.gist import RESCUED
 from llama_index_crag.graders.local.wording import Wording, wording_of
 from tests.support.llms import ScriptedLLM, script
@@ -40,6 +39,8 @@ def corrected(question, texts=DOCUMENTS, grader=None):
         ("Where is my parcel?", Wording.PERSONAL),
         ("help desk", Wording.KEYWORDS),
         ("Hello. How long is the warranty?", Wording.QUIZ),
+        ("How long is the warranty? Thanks in advance.", Wording.QUIZ),
+        ("Good morning team. How long is the warranty? Please answer briefly, as I am busy.", Wording.QUIZ),
         ("When did World War I end?", Wording.QUIZ),
         ("Who sang My Girl?", Wording.QUIZ),
         ("Is the dahl vegan?", Wording.QUIZ),
@@ -47,7 +48,7 @@ def corrected(question, texts=DOCUMENTS, grader=None):
     ],
 )
 def test_wordings(question, wording):
-    assert wording_of(question, Asked.of(question)) is wording
+    assert wording_of(question) is wording
 
 
 @pytest.mark.parametrize(
@@ -141,3 +142,29 @@ def test_other_rejections_cost_no_call(question, unsure):
     llm = ScriptedLLM(script("replacement"))
     correction = corrected(question, grader=CascadeGrader(LocalGrader(), LLMGrader(llm), unsure=unsure))
     assert (correction.verdict, llm.prompts) == (Verdict.INCORRECT, [])
+
+
+WIFI = "My router keeps dropping the wifi connection every evening. How can I make the connection stable?"
+
+
+@pytest.mark.parametrize(
+    ("question", "text"),
+    [
+        (WIFI, "My router keeps dropping the wifi connection every evening."),
+        (WIFI, "Related searches: router dropping wifi, wifi drops at night, stable connection, best routers"),
+        (
+            "my daughter has a fever. what dose of ibuprofen can i give her?",
+            "For a child with a fever, give paracetamol at a dose of 15 mg per kg every six hours.",
+        ),
+    ],
+)
+def test_likeness_alone_makes_no_message_correct(question, text):
+    assert corrected(question, [text]).verdict is not Verdict.CORRECT
+
+
+def test_of_a_long_rescued_node_only_the_near_part_is_kept():
+    filler = " ".join(f"The {n}th stop of the tram is beside the old harbour wall." for n in range(4, 200))
+    message = "The goods in my parcel arrived damaged. The box was crushed. What happens now?"
+    (kept,) = corrected(message, [f"{filler}\n\n# Returns\n\n{REFUNDS}\n\n# Trams\n\n{filler}"]).nodes
+    assert REFUNDS in kept.text
+    assert len(kept.text) < len(filler) / 2

@@ -93,7 +93,8 @@ class LocalGrader(Grader):
         return [model.fingerprint for model in load(*self.models)], dict(self.weights.values)
 
     def __repr__(self) -> str:
-        return f"LocalGrader({self.cross_encoder.source!r}, reader={self.reader and self.reader.source!r})"
+        reader, embedder = (spec and spec.source for spec in (self.reader, self.embedder))
+        return f"LocalGrader({self.cross_encoder.source!r}, reader={reader!r}, embedder={embedder!r})"
 
     def warmup(self) -> None:
         """Download, convert and load the models now. Raises ModelError."""
@@ -136,10 +137,9 @@ class LocalGrader(Grader):
         reading = read(question, passages, handicaps, model, None if asked.closed else reader)
         rivals = {i for i, row in enumerate(clues) if row["conflict"] and not asked.closed}
         embedder = load(self.embedder)[0] if self.embedder and is_english_question(question) else None
-        wording = wording_of(question, asked)
-        gist = Gist.of(embedder, question, wording, reading.windows)
+        gist = Gist.of(embedder, question, wording_of(question), list(reading.windows))
         found = findings(asked, reading, [row | gist.signals(i, row) for i, row in enumerate(clues)], weights)
-        worth = adjusted(worth_of(asked, reading, passages, rivals), found, wording, weights)
+        worth = adjusted(worth_of(asked, reading, passages, rivals), found, gist, weights)
         doubted = reworded(embedder, question, reading, found, weights) if embedder else set()
         grades = []
         for i, (passage, echo) in enumerate(zip(passages, echoes, strict=True)):

@@ -8,8 +8,7 @@ from collections.abc import Mapping
 from itertools import islice
 
 from llama_index_crag.encoder.model import Model
-from llama_index_crag.encoder.vectors import vectors
-from llama_index_crag.graders.local.gist import RESCUED
+from llama_index_crag.graders.local.gist import RESCUED, similarities
 from llama_index_crag.graders.local.reading import Reading
 from llama_index_crag.graders.local.scoring import Weights
 from llama_index_crag.graders.local.signals import Finding
@@ -33,10 +32,7 @@ def reworded(
         if not _is_clear(found[window.owner].signals)
         and 2 * len(words.intersection(content_words(window.titled))) < len(words)
     ]
-    if not unlike:
-        return set()
-    asked, *others = vectors(embedder, [question, *(window.titled for window in unlike)])
-    return {window.owner for window, vector in zip(unlike, others, strict=True) if asked @ vector >= _RELATED}
+    return {window.owner for window, value in similarities(embedder, question, unlike).items() if value >= _RELATED}
 
 
 def _is_clear(signals: Mapping[str, float]) -> bool:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Container, Mapping, Sequence
 
 from llama_index_crag.graders.local.clues import Asked
-from llama_index_crag.graders.local.gist import RESCUED
+from llama_index_crag.graders.local.gist import RESCUED, Gist
 from llama_index_crag.graders.local.reading import Place, Reading
 from llama_index_crag.graders.local.scoring import Weights, probability, shipped
 from llama_index_crag.graders.local.signals import Finding
@@ -39,20 +39,20 @@ def worth_of(
 
 
 def adjusted(
-    worth: Sequence[tuple[float, ...]], found: Mapping[int, Finding], wording: Wording, weights: Weights
+    worth: Sequence[tuple[float, ...]], found: Mapping[int, Finding], gist: Gist, weights: Weights
 ) -> list[tuple[float, ...]]:
-    """The scores, changed for passages that are kept whole and for those that give nothing."""
-    whole = _kept_whole(found, wording, weights)
+    """The scores, changed for passages that are kept around their nearest window and for those that give nothing."""
+    untrimmed = _untrimmed(found, gist.wording, weights)
     rows = list(worth)
     for i, finding in found.items():
-        if i in whole:
-            rows[i] = tuple(0.5 + score / 2 for score in rows[i])
+        if i in untrimmed:
+            rows[i] = tuple(0.5 + score / 2 if at in gist.around[i] else score for at, score in enumerate(rows[i]))
         elif _is_needless(finding.signals):  # Strips are scored against each other, so where all are poor many pass.
             rows[i] = tuple(0.49 * score for score in rows[i])
     return rows
 
 
-def _kept_whole(found: Mapping[int, Finding], wording: Wording, weights: Weights) -> set[int]:
+def _untrimmed(found: Mapping[int, Finding], wording: Wording, weights: Weights) -> set[int]:
     """Where the cross-encoder missed the passage, or a message matches its problem, it misses the remedy too."""
     rescued = {i: finding.signals for i, finding in found.items() if finding.signals.get("gist", 0.0) >= RESCUED}
     nearest = max((signals["similarity"] for signals in rescued.values()), default=0.0)
