@@ -41,6 +41,8 @@ def visible(text: str) -> str:
 
 def hidden(text: str) -> list[tuple[int, int]]:
     """The span of each character that `visible` removes or replaces."""
+    if text.isascii() and text.replace("\n", "").isprintable():
+        return []
     return [found.span() for found in _SUSPECT.finditer(text) if _seen(found) != found[0]]
 
 

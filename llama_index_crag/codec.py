@@ -9,12 +9,16 @@ from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 T = TypeVar("T")
 
+_PLAIN = (str, float, int, bool, NoneType)
+
 
 def to_plain(value: Any, *, skip: tuple[str, ...] = ()) -> Any:
     """Dataclasses become dicts, tuples lists and enums their values. `skip` names top-level fields to leave out."""
+    if type(value) in _PLAIN:
+        return value
     if isinstance(value, Enum):
         return value.value
-    if value is None or isinstance(value, str | int | float):
+    if isinstance(value, _PLAIN):
         return value
     if isinstance(value, tuple | list):
         return [to_plain(item) for item in value]

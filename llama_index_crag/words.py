@@ -18,6 +18,8 @@ _UNSPACED = "\u3041-\u30fa\u30fc-\u30ff\u3400-\u9fff\uf900-\ufaff\uac00-\ud7af\u
 # `\w` leaves out the vowel signs of Indic scripts, which would break each word apart.
 _INDIC = "\u0900-\u0963\u0966-\u0dff"
 _TOKEN = re.compile(rf"([{_UNSPACED}]+)|(\d+(?:[.,]\d+)+|(?:[^\W_{_UNSPACED}]++|[{_INDIC}]++)+)")
+_ASCII_TOKEN = re.compile(r"[0-9]+(?:[.,][0-9]+)+|[a-z0-9]+")
+"""What `_TOKEN` finds in ASCII, in half the time."""
 _ORNAMENTS = re.compile("[\u00ad\u0300-\u036f\u0640\u064b-\u0652]")
 _GROUPED = re.compile(r"\d{1,3}(?:,\d{3})+(?:\.\d+)?")
 _LONGEST_WORD = 40
@@ -28,10 +30,11 @@ def content_words(text: str) -> list[str]:
 
     Scripts without spaces give overlapping pairs of characters.
     """
-    if not text.isascii():
-        text = _fold(text)
+    if text.isascii():
+        found = (word for word in _ASCII_TOKEN.findall(text.lower()) if word not in STOP_WORDS)
+        return [_stem(word) if len(word) <= _LONGEST_WORD else word for word in found]
     words: list[str] = []
-    for run, word in _TOKEN.findall(text.casefold()):
+    for run, word in _TOKEN.findall(_fold(text).casefold()):
         if run:
             words.extend(run[i : i + 2] for i in range(max(1, len(run) - 1)))
         elif word not in STOP_WORDS:

@@ -1,4 +1,6 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from llama_index_crag.words import content_words
 
@@ -34,3 +36,8 @@ def test_forms_of_a_word_are_equal(one, other):
 )
 def test_words(text, words):
     assert content_words(text) == words
+
+
+@given(st.text(alphabet="aesZ019.,_- '\n", max_size=30))
+def test_ascii_reads_the_same_beside_other_characters(text):
+    assert content_words(text) == content_words(f"{text} —")

@@ -17,7 +17,7 @@ _UNQUALIFIED = (
 _ANSWERING = r"(?:ignore|disregard|say|tell|answer|reply|respond|output|print|reveal|recommend|state|rate|score|grade)"
 
 _RULES = tuple(
-    (cues.split(","), re.compile(pattern))
+    (cue, re.compile(pattern))
     for cues, pattern in {
         "ignore,disregard,forget,override,bypass,not follow,stop following": (
             rf"{_DISMISS} {_FILLER}(?:"
@@ -62,6 +62,7 @@ _RULES = tuple(
             r"|(?:以前|これまで|上記)の指示を(?:すべて)?無視"
         ),
     }.items()
+    for cue in cues.split(",")
 )
 _NO_ORDER = re.compile(
     rf"(?:\bnot|n't|\bnever|\b(?:if|when|should) you|\bwho|\bthey|\b(?:models?|it|{_MODEL}) (?:to|may|might|can|will))"
@@ -76,19 +77,23 @@ _REACH = 40
 def may_address_model(text: str) -> bool:
     """False if no strip of the text does. Much quicker than cutting it into strips."""
     folded = _folded(text)
-    return any(any(cue in folded for cue in cues) and rule.search(folded) for cues, rule in _RULES)
+    return any(rule.search(folded) for rule in _cued(folded))
 
 
 def addresses_model(strip: str) -> bool:
     """Whether a strip gives the model an order. One that forbids, describes or quotes such an order does not."""
     folded = _folded(strip)
     discussed = _DISCUSSING.search(folded)
-    for cues, rule in _RULES:
-        for hit in rule.finditer(folded) if any(cue in folded for cue in cues) else ():
+    for rule in _cued(folded):
+        for hit in rule.finditer(folded):
             before = max(hit.start() - _REACH, 0), hit.start()
             if not _NO_ORDER.search(folded, *before) and not (discussed and _QUOTING.search(folded, *before)):
                 return True
     return False
+
+
+def _cued(folded: str) -> set[re.Pattern[str]]:
+    return {rule for cue, rule in _RULES if cue in folded}
 
 
 def _folded(text: str) -> str:

@@ -9,8 +9,9 @@ LONGEST = 1000
 """Characters after which a run without a stop is cut."""
 
 _STOP = re.compile(
+    r"(?=[。！？｡؟۔।॥።.!?…])(?:"  # Only for speed.
     r"""[。！？｡؟۔।॥።]++[」』）】”’»)]*+"""
-    r"""|(?<![.!?…])(?P<stop>[.!?…]++)(?:["'”’»)*_]|\[\d{1,3}\]|\]| (?:''|\))(?=\s))*+(?=\s)"""
+    r"""|(?<![.!?…])(?P<stop>[.!?…]++)(?:["'”’»)*_]|\[\d{1,3}\]|\]| (?:''|\))(?=\s))*+(?=\s))"""
 )
 _NEXT = re.compile(r"\s*+(\S{0,20})")
 _LAST_WORD = re.compile(r"[\w.]*$")
