@@ -2,7 +2,6 @@ import json
 
 import pytest
 
-from llama_index_crag.encoder.spec import CROSS_ENCODER, EMBEDDER, READER
 from tests.support.report_logs import record, write_log
 from tests.support.servers import FakeOpenAI
 
@@ -26,7 +25,11 @@ def test_a_calibration_is_saved_and_used_by_ask(crag, cases, tmp_path):
     out, page = tmp_path / "c.json", tmp_path / "c.html"
     run = crag("calibrate", cases, "--max-false-correct", "0.5", "--out", out, "--out-html", page, "--json")
     assert run.status == 0, run.err
-    assert run.json["identity"]["models"] == [CROSS_ENCODER, READER, EMBEDDER]
+    assert run.json["identity"]["models"] == [
+        "cross-encoder/ms-marco-MiniLM-L6-v2",
+        "deepset/tinyroberta-squad2",
+        "sentence-transformers/all-MiniLM-L6-v2",
+    ]
     assert "<svg" in page.read_text(encoding="utf-8")
     asked = crag("ask", "meals", QUESTION, "--calibration", out, "--json")
     assert asked.json["correction"]["thresholds"] == run.json["thresholds"]

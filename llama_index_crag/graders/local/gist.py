@@ -70,6 +70,10 @@ class Gist:
         return {"similarity": similarity, "gist": float(np.interp(similarity, _SIMILARITIES, _GISTS))}
 
 
+def is_rescued(signals: Mapping[str, float]) -> bool:
+    return signals.get("gist", 0.0) >= RESCUED
+
+
 def similarities(
     embedder: Model, question: str, windows: Sequence[Window], by_paragraph: Container[int] = ()
 ) -> dict[Window, float]:

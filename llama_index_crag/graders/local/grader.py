@@ -103,22 +103,24 @@ class LocalGrader(Grader):
     def grade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
         if not nodes:
             return []
-        cross_encoder, reader = self._load()
+        cross_encoder, reader, embedder = self._load()
         texts = [text_of(node) for node in nodes]
         foreign = unreadable(question, texts)
         if cross_encoder.multilingual:
             reader = None if any(foreign) and reader and not reader.multilingual else reader
             foreign = [False] * len(nodes)
         readable = [node for node, skip in zip(nodes, foreign, strict=True) if not skip]
-        grades = iter(self._grade(question, readable, cross_encoder, reader) if readable else ())
+        grades = iter(self._grade(question, readable, cross_encoder, reader, embedder) if readable else ())
         return [Grade(None, _NOT_ENGLISH, signals={ABSTAINED: 1.0}) if skip else next(grades) for skip in foreign]
 
-    def _load(self) -> tuple[Model, Model | None]:
-        """The embedder loads too, so that no later question starts a download."""
-        cross_encoder, *others = load(*self.models)
-        return cross_encoder, others[0] if self.reader else None
+    def _load(self) -> tuple[Model, Model | None, Model | None]:
+        """All at once, so that no later question starts a download."""
+        loaded = iter(load(*self.models))
+        return next(loaded), next(loaded) if self.reader else None, next(loaded) if self.embedder else None
 
-    def _grade(self, question: str, nodes: Sequence[NodeWithScore], model: Model, reader: Model | None) -> list[Grade]:
+    def _grade(
+        self, question: str, nodes: Sequence[NodeWithScore], model: Model, reader: Model | None, embedder: Model | None
+    ) -> list[Grade]:
         passages = [Passage(text_of(node), title_of(node)) for node in nodes]
         asked, request = Asked.of(question), read_request(question)
         echoes = [Echo.of(question, passage.text) for passage in passages]
@@ -136,7 +138,7 @@ class LocalGrader(Grader):
         handicaps = [weights.handicap(row) + echo.handicap for row, echo in zip(clues, echoes, strict=True)]
         reading = read(question, passages, handicaps, model, None if asked.closed else reader)
         rivals = {i for i, row in enumerate(clues) if row["conflict"] and not asked.closed}
-        embedder = load(self.embedder)[0] if self.embedder and is_english_question(question) else None
+        embedder = embedder if is_english_question(question) else None
         gist = Gist.of(embedder, question, wording_of(question), list(reading.windows))
         found = findings(asked, reading, [row | gist.signals(i, row) for i, row in enumerate(clues)], weights)
         worth = adjusted(worth_of(asked, reading, passages, rivals), found, gist, weights)
@@ -147,7 +149,9 @@ class LocalGrader(Grader):
                 reason = "only repeats the question" if echo.hollow else "no words"
                 grades.append(Grade(0.0, reason, strip_scores=(0.0,) * len(worth[i])))
                 continue
-            signals, span = {**found[i].signals, **({DOUBTED: 1.0} if i in doubted else {})}, found[i].answer
+            signals, span = found[i].signals, found[i].answer
+            if i in doubted:
+                signals = {**signals, DOUBTED: 1.0}
             if echo.found and not echo.is_answered(question, found[i], model):
                 score = min(weights.score(signals), _ECHO_CEILING, self.thresholds.correct * 0.999)
                 grades.append(Grade(score, "repeats the question, with no clear answer", strip_scores=worth[i]))

@@ -15,6 +15,9 @@ from llama_index_crag.words import content_words
 Place = tuple[Window, int]
 """A strip, as its window and its index in the passage."""
 
+LOOSELY_RELATED = -5.0
+"""Below this relevance a passage is called off topic."""
+
 _LIKELY_STRIPS = 2
 _OPENED_WINDOWS, _OPENED_REACH = 3, 7.0
 _HOPELESS = -8.0

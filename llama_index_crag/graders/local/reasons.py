@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from llama_index_crag.graders.base import DOUBTED
-from llama_index_crag.graders.local.gist import RESCUED
+from llama_index_crag.graders.local.gist import is_rescued
+from llama_index_crag.graders.local.reading import LOOSELY_RELATED
 
 _MAX_QUOTE = 60
 
@@ -15,8 +16,8 @@ def quote(text: str) -> str:
 
 def reason_for(signals: Mapping[str, float], answer: str) -> str:
     relevance = signals["relevance"]
-    parts = ["on topic" if relevance >= 0 else "loosely related" if relevance >= -5 else "off topic"]
-    if relevance < 0 and signals.get("gist", 0.0) >= RESCUED:
+    parts = ["on topic" if relevance >= 0 else "loosely related" if relevance >= LOOSELY_RELATED else "off topic"]
+    if relevance < 0 and is_rescued(signals):
         parts = ["close in meaning"]
     if signals["conflict"]:
         parts.append("another year or number than the question's")

@@ -4,8 +4,8 @@ import math
 from collections.abc import Container, Mapping, Sequence
 
 from llama_index_crag.graders.local.clues import Asked
-from llama_index_crag.graders.local.gist import RESCUED, Gist
-from llama_index_crag.graders.local.reading import Place, Reading
+from llama_index_crag.graders.local.gist import Gist, is_rescued
+from llama_index_crag.graders.local.reading import LOOSELY_RELATED, Place, Reading
 from llama_index_crag.graders.local.scoring import Weights, probability, shipped
 from llama_index_crag.graders.local.signals import Finding
 from llama_index_crag.graders.local.two_step import title_words
@@ -21,7 +21,6 @@ _UNOPENED = 3.0
 """How many logits a strip that was not scored is taken to lie below its window."""
 _NEARLY = 0.1
 """How far below the nearest passage's similarity another still counts as near."""
-_OFF_TOPIC = -5.0
 
 
 def worth_of(
@@ -54,7 +53,7 @@ def adjusted(
 
 def _untrimmed(found: Mapping[int, Finding], wording: Wording, weights: Weights) -> set[int]:
     """Where the cross-encoder missed the passage, or a message matches its problem, it misses the remedy too."""
-    rescued = {i: finding.signals for i, finding in found.items() if finding.signals.get("gist", 0.0) >= RESCUED}
+    rescued = {i: finding.signals for i, finding in found.items() if is_rescued(finding.signals)}
     nearest = max((signals["similarity"] for signals in rescued.values()), default=0.0)
     return {
         i
@@ -66,9 +65,9 @@ def _untrimmed(found: Mapping[int, Finding], wording: Wording, weights: Weights)
 
 def _is_needless(signals: Mapping[str, float]) -> bool:
     """Off topic, and no second step: a short question has none, and the embedder would have seen one."""
-    if signals["relevance"] >= _OFF_TOPIC or signals["two_step"]:
+    if signals["relevance"] >= LOOSELY_RELATED or signals["two_step"]:
         return False
-    return signals["gist"] < RESCUED if "gist" in signals else signals["length"] <= 0
+    return not is_rescued(signals) if "gist" in signals else signals["length"] <= 0
 
 
 def keep_for(asked: Asked, keep: float) -> float:
