@@ -3,6 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from llama_index_crag.encoder.telemetry import switch_off_telemetry as _switch_off_telemetry
+
+_switch_off_telemetry()
+
 if TYPE_CHECKING:
     from llama_index_crag.checking import CheckAnswer as CheckAnswer
     from llama_index_crag.citations import cited_spans as cited_spans

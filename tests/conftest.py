@@ -1,7 +1,11 @@
 import asyncio
+import os
 
 import pytest
 from hypothesis import settings
+
+# Before any test module can import ONNX Runtime.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")

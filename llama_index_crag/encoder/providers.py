@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from llama_index_crag.encoder.telemetry import import_onnxruntime
+
 Provider = str | tuple[str, Mapping[str, object]]
 """As ONNX Runtime takes it: a name, or a name with its options."""
 Providers = tuple[tuple[str, tuple[tuple[str, str], ...]], ...]
@@ -13,9 +15,7 @@ def read_providers(providers: Sequence[Provider] | str | None) -> Providers:
     """A user's argument in hashable form. Raises ValueError for a provider that the installed runtime lacks."""
     if not providers:
         return ()
-    import onnxruntime
-
-    available = onnxruntime.get_available_providers()
+    available = import_onnxruntime().get_available_providers()
     frozen = []
     for provider in [providers] if isinstance(providers, str) else providers:
         match (provider, {}) if isinstance(provider, str) else provider:

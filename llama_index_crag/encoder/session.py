@@ -7,6 +7,7 @@ import numpy as np
 from llama_index_crag.encoder.checkpoint import Floats
 from llama_index_crag.encoder.providers import CPU, Providers
 from llama_index_crag.encoder.spec import Head
+from llama_index_crag.encoder.telemetry import import_onnxruntime
 from llama_index_crag.encoder.tokens import Input
 from llama_index_crag.errors import ModelError
 
@@ -17,8 +18,7 @@ _OUTPUTS = {"classification": ["logits"], "answer": ["start_logits", "end_logits
 
 class Session:
     def __init__(self, path: Path, head: Head, providers: Providers = ()) -> None:
-        import onnxruntime
-
+        onnxruntime = import_onnxruntime()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         options.enable_mem_pattern = False  # It would keep a plan for each length of input.
