@@ -5,6 +5,9 @@ Accuracy is balanced; asked is the share of cases on which the LLM was needed.
 `--llm labels` answers with each case's own label instead: the best that any second grader could do.
 """
 
+from statistics import fmean
+
+from model_cache import add_cache_argument
 from suites import arguments, balanced_accuracy, nodes_of, percent, print_table, read_suite
 
 from llama_index_crag import CorrectivePostprocessor, Verdict
@@ -43,14 +46,19 @@ def compare(cases, llm, first):
 
 def main():
     parser = arguments(__doc__)
+    add_cache_argument(parser)
     parser.add_argument("--suites", nargs="+", default=["nomiracl-en", "nomiracl-multi"])
     parser.add_argument("--llm", default="gpt-4", choices=["gpt-4", "gpt-3.5", "mixtral-8x7b", "labels"])
     args = parser.parse_args()
     first = LocalGrader()
     first.warmup()
+    rows = []
     for name in args.suites:
         cases = [case for case in read_suite(args.data, name, args.limit) if args.llm in decisions(case)]
-        print_table(f"{name}, {len(cases)} cases", compare(cases, args.llm, first))
+        table = compare(cases, args.llm, first)
+        print_table(f"{name}, {len(cases)} cases", table)
+        rows.append(table["cascade"])
+    print_table("mean", {"cascade": {column: fmean(row[column] for row in rows) for column in rows[0]}})
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ caught     unanswerable cases judged Incorrect
 misled     unanswerable cases judged Correct
 ungraded   cases that could not be graded
 evidence   marked spans of which at least half is passed on, over answerable cases that were not discarded
+intact     answerable cases in which every marked span is passed on; a discarded case fails
 size       characters passed on over those available, on the same cases (with a recorded web: all cases, web included)
 found      an accepted answer occurs in what is passed on
 searched   cases that went to the web
@@ -18,8 +19,9 @@ The mean leaves out nomiracl-multi, and takes size only from suites with marked 
 import time
 from statistics import fmean, median
 
+from model_cache import add_cache_argument
 from suites import arguments, balanced_accuracy, holds_answer, percent, print_table, read_suite
-from systems import OURS, corrective, rerank_with_cutoff
+from systems import OURS, corrective, plain, rerank_with_cutoff
 
 from llama_index_crag import Verdict
 
@@ -32,6 +34,7 @@ COLUMNS = [
     "misled",
     "ungraded",
     "evidence",
+    "intact",
     "size",
     "found",
     "searched",
@@ -72,6 +75,8 @@ def figures(cases, outcomes):
     trusted = [(case, o) for case, o in runs if case["answerable"] and o.verdict is not Verdict.INCORRECT]
     if marked := [(case, o) for case, o in trusted if any(passage.get("evidence") for passage in case["passages"])]:
         row |= {"evidence": percent(evidence_share(*run) for run in marked), "size": size(marked)}
+    whole = [run for run in runs if run[0]["answerable"] and any(p.get("evidence") for p in run[0]["passages"])]
+    row["intact"] = percent(evidence_share(*run) == 1 for run in whole)
     if any("web" in case for case in cases):
         row["found"] = percent(holds_answer(" ".join(outcome.texts), case["answers"]) for case, outcome in runs)
         row |= {"searched": percent(outcome.searched for outcome in outcomes), "size": size(runs)}
@@ -80,7 +85,7 @@ def figures(cases, outcomes):
 
 def mean_of(rows):
     mean = {}
-    for column in ("accuracy", "auc", "discarded", "caught", "misled", "evidence", "size"):
+    for column in ("accuracy", "auc", "discarded", "caught", "misled", "evidence", "intact", "size"):
         needed = "evidence" if column == "size" else column
         if values := [row[column] for row in rows if row.get(needed) is not None]:
             mean[column] = fmean(values)
@@ -98,7 +103,8 @@ def measure(system, cases):
 
 def main():
     parser = arguments(__doc__)
-    parser.add_argument("--grader", nargs="+", choices=[*OURS, "rerank-cutoff"], default=["default"])
+    add_cache_argument(parser)
+    parser.add_argument("--grader", nargs="+", choices=[*OURS, "plain", "rerank-cutoff"], default=["default"])
     parser.add_argument("--suites", nargs="+", help="default: all but nq, which has no distractors")
     parser.add_argument("--cutoff", type=float, default=0.0, help="the logit at which rerank-cutoff keeps a node")
     args = parser.parse_args()
@@ -107,7 +113,10 @@ def main():
         parser.error(f"{args.data} holds no suite")
     suites = {name: read_suite(args.data, name, args.limit) for name in names}
     for grader in args.grader:
-        system = corrective(grader) if grader in OURS else rerank_with_cutoff(args.cutoff)
+        if grader in OURS:
+            system = corrective(**OURS[grader]())
+        else:
+            system = plain if grader == "plain" else rerank_with_cutoff(args.cutoff)
         rows = {name: measure(system, cases) for name, cases in suites.items()}
         apart = {MULTILINGUAL: rows.pop(MULTILINGUAL)} if MULTILINGUAL in rows else {}
         print_table(grader, rows | ({"mean": mean_of(rows.values())} if rows else {}) | apart, COLUMNS)

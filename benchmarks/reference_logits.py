@@ -7,7 +7,13 @@ import json
 from pathlib import Path
 
 import torch
-from transformers import AutoModel, AutoModelForQuestionAnswering, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import (
+    AutoModel,
+    AutoModelForQuestionAnswering,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
 
 from llama_index_crag.encoder import spec
 
@@ -27,6 +33,21 @@ def outputs(name, kind, texts):
         encoded = tokenizer(*([part] for part in text), return_tensors="pt")
         with torch.no_grad():
             yield encoded.input_ids[0].tolist(), model.eval()(**encoded)
+
+
+def judged(name):
+    """The logits of "yes" and "no" at the decoder's first step. The long prompt reaches the coarse position buckets."""
+    revision = spec.ModelSpec(name, "judge").revision
+    tokenizer, model = (
+        kind.from_pretrained(name, revision=revision) for kind in (AutoTokenizer, AutoModelForSeq2SeqLM)
+    )
+    replies = [tokenizer(word).input_ids[0] for word in ("yes", "no")]
+    for question, text in [*PAIRS, (PAIRS[0][0], " ".join(text for _, text in PAIRS * 2))]:
+        prompt = " ".join(f"{text} Question: {question} Does the text above contain the answer? yes or no".split())
+        ids = tokenizer(prompt, return_tensors="pt").input_ids
+        with torch.no_grad():
+            logits = model.eval()(input_ids=ids, decoder_input_ids=torch.tensor([[0]])).logits
+        yield case([prompt], ids[0].tolist(), logits[0, 0, replies])
 
 
 def case(texts, ids, values):
@@ -49,6 +70,7 @@ def main():
         head: [case(text, ids, pick(out)) for text, (ids, out) in zip(texts, outputs(key, kind, texts), strict=True)]
         for head, (key, kind, texts, pick) in jobs.items()
     }
+    reference["judge"] = list(judged(spec.JUDGE))
     Path("tests/encoder/reference.json").write_text(json.dumps(reference) + "\n", encoding="utf-8")
 
 

@@ -1,130 +1,180 @@
-"""Refit LocalGrader's weights and thresholds, and show how each suite fares when it is left out of the fit.
+"""Fit LocalGrader's weights and thresholds, and show how each suite fares when it is left out of the fit.
 
---write replaces the shipped weights. --cache keeps the models' outputs, so that another fit needs no model run.
+DATA holds the quiz suites, and its folder `field` the field suites. The weights are fitted on both, and the thresholds
+on the field suites. The last table takes away one signal or rule at a time. --write replaces the shipped weights.
 """
 
 import json
+from bisect import bisect_right
 from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 from pathlib import Path
 from statistics import fmean
 
-from near_misses import near_misses
-from quality import auc
-from refit_strips import fit_strips, observe_strips
-from suites import arguments, balanced_accuracy, nodes_of, percent, print_table, read_suite
+import numpy as np
+from model_cache import add_cache_argument
+from quality import COLUMNS, auc, figures, mean_of
+from suites import arguments, nodes_of, percent, print_table, read_suite
+from systems import corrective
 
+from llama_index_crag import Thresholds
 from llama_index_crag.graders import LocalGrader
 from llama_index_crag.graders.local.fitting import fit_weights
-from llama_index_crag.graders.local.scoring import TWO_STEP_FLOOR, Weights, features
+from llama_index_crag.graders.local.scoring import Weights, preset_name
 
-LABELLED = ("clapnq", "nomiracl-en", "popqa", "pubmedqa", "selqa", "squad2")
-MARKED = ("clapnq", "hotpotqa", "selqa", "squad2")
-NEAR = "near-misses"
-FROM_READER = ("answer", "firm_no", "second")
-PULL = 2e-3
-CORRECT = 0.55
-MAX_DISCARDED = 3.75
+FIELD = ("emanual", "epqa", "handbook", "mediqa", "mtrag-cloud", "mtrag-fiqa", "policyqa", "tatqa", "techqa")
+QUIZ = ("clapnq", "nomiracl-en", "popqa", "pubmedqa", "selqa", "squad2")
+PARAPHRASES = ("api", "contracts", "filings", "handbook", "manuals")
+OWN_CASES = Path(__file__).parent / "cases"
+FEATURES = ("bias", "relevance", "similarity", "judge", "missing_names")
+PULL = 1e-3
+CORRECT = 0.4
+MAX_DISCARDED = 2.2
+"""Percent, as a mean over the field suites. The target is 3, and new domains need some room."""
+WITHOUT = {
+    "the judge": {"judge": 0.0, "unjudged": 0.0, "judged_no": 0.0},
+    "less say on long questions": {"words": 1.0},
+    "missing names": {"missing_names": 0.0},
+    "rival numbers": {"rival": 0.0},
+    "plainly off topic": {"off_topic": 0.0},
+    "on topic is never Incorrect": {"on_topic": 0.0},
+    "beyond the models": {"beyond_models": 0.0},
+    "the judge's no is never Correct": {"judged_no": 0.0},
+    "echoes": {"echo": 0.0},
+    "every part must be answered": {"other_part_missing": 0.0},
+}
 
 
-def observe(folder, limit):
-    suites = {name: read_suite(folder, name, limit) for name in (*LABELLED, "hotpotqa", "nq")}
-    suites[NEAR] = near_misses([c for n in ("clapnq", "nomiracl-en", "selqa", "squad2", "nq") for c in suites[n]])
-    del suites["nq"]
+def read_suites(folder, limit):
+    suites = {name: read_suite(folder / "field", name, limit) for name in FIELD}
+    suites |= {name: read_suite(folder, name, limit) for name in QUIZ}
+    suites |= {f"own {name}": read_suite(OWN_CASES, name) for name in (*PARAPHRASES, "editions")}
+    # Two questions of each field suite on the passages of each other one.
+    suites["strangers"] = [
+        {"question": asking["question"], "passages": giving["passages"], "answerable": False}
+        for place, name in enumerate(FIELD)
+        for step in range(1, len(FIELD))
+        for other in [FIELD[(place + step) % len(FIELD)]]
+        for asking, giving in zip(suites[name][2 * step : 2 * step + 2], suites[other][2 * step :], strict=False)
+    ]
+    return suites
+
+
+def observe(suites):
+    """For each case that gets graded, its label and the signals of its nodes."""
     grader = LocalGrader()
 
     def signals(case):
         grades = grader.grade(case["question"], nodes_of(case["passages"]))
-        return {
-            "answerable": case["answerable"],
-            "nodes": [dict(g.signals) for g in grades if "relevance" in g.signals],
-        }
+        return case["answerable"], [grade.signals for grade in grades if "relevance" in grade.signals]
 
     with ThreadPoolExecutor(3) as pool:
-        verdicts = {name: [c for c in pool.map(signals, cases) if c["nodes"]] for name, cases in suites.items()}
-        marked = {name: [case for case in suites[name] if case["answerable"]] for name in MARKED}
-        strips = {name: list(filter(None, pool.map(observe_strips, cases))) for name, cases in marked.items()}
-    return {"verdicts": verdicts, "strips": strips}
+        return {name: [case for case in pool.map(signals, cases) if case[1]] for name, cases in suites.items()}
 
 
-def importance(cases):
-    """Each class of a suite counts the same."""
-    yes = sum(case["answerable"] for case in cases)
-    return [0.5 / (yes if case["answerable"] else len(cases) - yes) for case in cases]
-
-
-def fit(suites, names):
-    cases = [case for suite in suites for case in suite]
-    shares = [share / len(suites) for suite in suites for share in importance(suite)]
-    start = Weights({name: 0.1 * (name == "relevance") for name in names})
-    return fit_weights([case["nodes"] for case in cases], [case["answerable"] for case in cases], shares, start, PULL)
-
-
-def scores(weights, cases, answerable=None):
-    return [max(map(weights.score, case["nodes"])) for case in cases if answerable in (None, case["answerable"])]
-
-
-def thresholds(weights, suites):
-    """The Incorrect threshold is the highest that discards few answerable cases."""
-    yes = [scores(weights, cases, True) for name, cases in suites.items() if name != NEAR]
-    steps = [step / 100 for step in range(100)]
-    incorrect = max(
-        t for t in steps if t <= TWO_STEP_FLOOR and fmean(percent(s < t for s in row) for row in yes) <= MAX_DISCARDED
-    )
-    return {"correct": CORRECT, "incorrect": incorrect}
-
-
-def figures(weights, limits, cases):
-    yes, no = scores(weights, cases, True), scores(weights, cases, False)
+def overridden(observed, changes):
     return {
-        "accuracy": balanced_accuracy(cases, [score >= limits["correct"] for score in scores(weights, cases)]),
-        "auc": auc(yes, no),
-        "discarded": percent(score < limits["incorrect"] for score in yes),
-        "caught": percent(score < limits["incorrect"] for score in no),
+        name: [(label, [{**node, **changes} for node in nodes]) for label, nodes in cases]
+        for name, cases in observed.items()
     }
 
 
-def fit_preset(preset, suites, names):
-    def fitted(seen):
-        weights = fit([cases for name, cases in seen.items() if name != "hotpotqa"], names)
-        return weights, thresholds(weights, seen)
+def scores(weights, cases, answerable):
+    return np.array([max(map(weights.score, nodes)) for label, nodes in cases if label == answerable])
 
-    weights, limits = fitted(suites)
-    seen = {name: figures(weights, limits, cases) for name, cases in suites.items()}
-    unseen = {name: figures(*fitted({n: c for n, c in suites.items() if n != name}), suites[name]) for name in suites}
-    for title, rows in ((f"{preset}, fitted", seen), (f"{preset}, left out", unseen)):
-        public = [row for name, row in rows.items() if name != NEAR]
-        mean = {column: fmean(row[column] for row in public if row[column] is not None) for column in public[0]}
-        print_table(title, rows | {"mean of public suites": mean})
-    return {"weights": weights.values, **limits}
+
+def fit(observed, left_out=None):
+    """Each class of a suite counts the same, and so does each suite of a hundred cases or more."""
+    suites = [observed[name] for name in (*FIELD, *QUIZ) if name != left_out]
+    labels, cases = zip(*(case for suite in suites for case in suite), strict=True)
+    shares = np.array(
+        [min(len(suite), 100) / sum(other == label for other, _ in suite) for suite in suites for label, _ in suite]
+    )
+    start = Weights({name: 0.1 * (name == "relevance") for name in FEATURES})
+    values = fit_weights(cases, labels, shares / shares.sum(), start, PULL).values
+
+    def discarded(incorrect):
+        weights = Weights(values, Thresholds(CORRECT, incorrect))
+        return fmean(percent(scores(weights, observed[name], True) < incorrect) for name in FIELD if name != left_out)
+
+    steps = [step / 200 for step in range(10, 60)]
+    passing = bisect_right(steps, MAX_DISCARDED, key=discarded)
+    return Weights(values, Thresholds(CORRECT, steps[max(passing - 1, 0)]))
+
+
+def fit_for_each(observed):
+    """For each suite, weights and thresholds that never saw it."""
+    on_all = fit(observed)
+    return {name: fit(observed, name) if name in (*FIELD, *QUIZ) else on_all for name in observed}
+
+
+def summary(observed):
+    """The left-out figures that follow from the signals alone."""
+    rows = {}
+    for name, weights in fit_for_each(observed).items():
+        yes, no = (scores(weights, observed[name], label) for label in (True, False))
+        rows[name] = {"caught": percent(no < weights.scale.incorrect)}
+        if len(yes):
+            accuracy = (percent(yes >= CORRECT) + percent(no < CORRECT)) / 2
+            rows[name] |= {
+                "auc": auc(yes, no),
+                "accuracy": accuracy,
+                "discarded": percent(yes < weights.scale.incorrect),
+            }
+    return {
+        **{
+            column: fmean(rows[name][column] for name in FIELD) for column in ("auc", "accuracy", "discarded", "caught")
+        },
+        "quiz auc": fmean(rows[name]["auc"] for name in QUIZ),
+        "editions accuracy": rows["own editions"]["accuracy"],
+        "strangers caught": rows["strangers"]["caught"],
+    }
+
+
+def print_corrections(title, suites, weights_by_suite):
+    """Whole corrections, as quality.py makes them, with each suite's own weights."""
+
+    def row(name):
+        grader = LocalGrader(thresholds=weights_by_suite[name].scale)
+        grader.weights = weights_by_suite[name]
+        cases = [{key: value for key, value in case.items() if key != "web"} for case in suites[name]]
+        return figures(cases, list(map(corrective(grader=grader), cases)))
+
+    rows = {name: row(name) for name in suites}
+    groups = {"field": FIELD, "quiz": QUIZ, "paraphrases": [f"own {name}" for name in PARAPHRASES]}
+    means = {f"mean of {group}": mean_of([rows[name] for name in names]) for group, names in groups.items()}
+    print_table(title, rows | means, [column for column in COLUMNS if column not in ("found", "searched", "ms")])
 
 
 def main():
-    parser = arguments(__doc__)
-    parser.add_argument("--cache", type=Path)
+    parser = arguments(__doc__, limit=160)
+    add_cache_argument(parser)
     parser.add_argument("--write", action="store_true")
+    parser.add_argument("--tables", nargs="*", choices=["fitted", "left-out", "rules"], default=["left-out", "rules"])
     args = parser.parse_args()
-    if args.cache and args.cache.exists():
-        observed = json.loads(args.cache.read_text(encoding="utf-8"))
-    else:
-        observed = observe(args.data, args.limit)
-        if args.cache:
-            args.cache.write_text(json.dumps(observed), encoding="utf-8")
-    suites = observed["verdicts"]
-    names = list(features(suites[NEAR][0]["nodes"][0]))
-    unaided = {
-        name: [case | {"nodes": [node | {"gist": 0.0} for node in case["nodes"]]} for case in cases]
-        for name, cases in suites.items()
-    }
-    fitted = {
-        "default": fit_preset("default", suites, names),
-        "small": fit_preset("small", unaided, [name for name in names if name not in FROM_READER]),
-        "strips": fit_strips(observed["strips"]),
-    }
-    text = json.dumps(fitted, indent=2) + "\n"
+    suites = read_suites(args.data, args.limit)
+    observed = observe(suites)
+
+    presets = {}
+    for embedder in (True, False):
+        for judge in (True, False):
+            absent = ({} if embedder else {"similarity": 0.0, "off_topic": 0.0}) | (
+                {} if judge else WITHOUT["the judge"]
+            )
+            weights = fit(overridden(observed, absent))
+            presets[preset_name(embedder=embedder, judge=judge)] = {"weights": weights.values, **vars(weights.scale)}
+    text = json.dumps(presets, indent=2) + "\n"
     print(text)
     if args.write:
         Path(str(files("llama_index_crag.graders.local") / "weights.json")).write_text(text, encoding="utf-8")
+
+    if "fitted" in args.tables:
+        print_corrections("fitted", suites, dict.fromkeys(suites, fit(observed)))
+    if "left-out" in args.tables:
+        print_corrections("left out", suites, fit_for_each(observed))
+    if "rules" in args.tables:
+        without = {name: summary(overridden(observed, changes)) for name, changes in WITHOUT.items()}
+        print_table("left out, without", {"nothing": summary(observed), **without})
 
 
 if __name__ == "__main__":

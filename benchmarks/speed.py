@@ -125,7 +125,7 @@ def main():
         contestants = {
             "sentence-transformers": reranking(),
             "default": correcting(),
-            "small": correcting(grader=LocalGrader.small()),
+            "light": correcting(grader=LocalGrader(judge=None)),
         }
     if "passages" in args.parts:
         print_table(f"ten passages, {len(cases)} cases", race(contestants, cases))

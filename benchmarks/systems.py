@@ -5,12 +5,16 @@ from dataclasses import dataclass
 from llama_index.core.postprocessor import SentenceTransformerRerank, SimilarityPostprocessor
 from suites import nodes_of
 
-from llama_index_crag import CorrectivePostprocessor, Policy, Verdict, graders
-from llama_index_crag.encoder.spec import CROSS_ENCODER
+from llama_index_crag import CorrectivePostprocessor, Policy, Refiner, Verdict, graders
+from llama_index_crag.encoder.spec import CROSS_ENCODER, READER, SMALL_JUDGE
 from llama_index_crag.sources import Source
 
 OURS = {
     "default": lambda: {},
+    "light": lambda: {"grader": graders.LocalGrader(judge=None)},
+    "small-judge": lambda: {"grader": graders.LocalGrader(judge=SMALL_JUDGE)},
+    "sentences": lambda: {"refiner": Refiner(unit="sentence")},
+    "first-release": lambda: {"grader": graders.LocalGrader(reader=READER), "refiner": Refiner(unit="sentence")},
     "small": lambda: {"grader": graders.LocalGrader.small()},
     "multilingual": lambda: {"grader": graders.LocalGrader.multilingual()},
     "lexical": lambda: {"grader": graders.LexicalGrader()},
@@ -39,8 +43,13 @@ class RecordedSearch(Source):
         return nodes_of(self.results, _WEB)
 
 
-def corrective(name):
-    options = OURS[name]()
+def plain(case):
+    """Plain RAG passes everything on, and trusts it."""
+    texts = [passage["text"] for passage in case["passages"]]
+    return Outcome(Verdict.CORRECT, 1.0, texts, {place: [[0, len(text)]] for place, text in enumerate(texts)})
+
+
+def corrective(**options):
     CorrectivePostprocessor(**options).warmup()
     web = RecordedSearch([])
     alone, with_web = (CorrectivePostprocessor(fallback=fallback, **options) for fallback in (None, web))

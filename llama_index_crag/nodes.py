@@ -28,6 +28,16 @@ def title_of(node: NodeWithScore, *, for_llm: bool = False) -> str:
     return ""
 
 
+def metadata_lines(node: NodeWithScore) -> list[str]:
+    """A line for each entry of the metadata that the generator sees: a title as it is, any other as "key: value"."""
+    hidden = node.node.excluded_llm_metadata_keys
+    return [
+        str(value) if key in _TITLE_KEYS else f"{str(key).replace('_', ' ')}: {value}"
+        for key, value in node.node.metadata.items()
+        if key not in hidden and value is not None and str(value).strip()
+    ]
+
+
 def is_media(node: NodeWithScore) -> bool:
     """Whether the node holds an image, sound or video, with or without a caption."""
     inner = node.node

@@ -52,7 +52,7 @@ _COMPARISON = re.compile(
 )
 _BROAD = re.compile(
     r"(?:summari[sz]e|sum up|recap|outline|describe|discuss|explain|review|analy[sz]e|list|enumerate|elaborate on"
-    r"|expand on|brief (?:me|us) on|(?:walk|take|talk) (?:me|us) through"
+    r"|extract|pull out|expand on|brief (?:me|us) on|(?:walk|take|talk) (?:me|us) through"
     r"|(?:tell|teach) (?:me|us) (?:\w+ ){0,3}?about"
     r"|(?:talk|know|learn)(?: more)? about|what (?:do|can) you (?:know|tell me|say) about"
     r"|what (?:does|do) (?:\w+ ){1,3}?say about|(?:name|find) (?=all|every)"
@@ -91,6 +91,8 @@ def read_request(question: str) -> Request:
     if _NOUN_FIRST.match(text):
         return Request(RequestKind.FACT)
     is_summary = words.ON_THE_WHOLE.match(core) or words.FOREIGN_SUMMARY.fullmatch(" ".join(tokens))
+    if not is_summary and not content and _asks_about_a_document_word(tokens):
+        return Request(RequestKind.FACT)
     if is_summary or _is_overview(tokens, content):
         return Request(RequestKind.OVERVIEW)
     if _is_follow_up(tokens, content, joined=text.lower().startswith(("and ", "but ", "so "))):
@@ -107,20 +109,30 @@ def _content(text: str) -> list[str]:
     """The words that name something. Capitals inside a sentence make a name of any word: "The Who", "the US"."""
     text = words.FORMAT.sub(" ", text)
     cased = not (text.isupper() or text.istitle())
-    content, previous = [], ""
+    text = _without_documents_pointed_at(text)
+    content = []
     for match in _WORD.finditer(text):
         word = match[0].casefold()
         is_name = cased and len(word) > 1 and match[0] != word and text[: match.start()].rstrip()[-1:].isalnum()
-        if is_name if word in STOP_WORDS else word not in words.EMPTY or _is_generic(previous, word):
+        if is_name if word in STOP_WORDS else word not in words.EMPTY or word in words.KINDS:
             content.append(word)
-        previous = word
     return content
 
 
-def _is_generic(previous: str, word: str) -> bool:
-    """With no determiner, a kind of document points at none: "about email", "explain leases"."""
-    introduced = previous in words.VERBS or previous in ("of", "on")
-    return word in words.KINDS and (previous == "about" or (introduced and word.endswith("s")))
+def _without_documents_pointed_at(text: str) -> str:
+    """A kind of document is a subject ("the email policy"), unless it is pointed at or a digest of it is wanted."""
+    tokens = _tokens(text)
+    wants_digest = tokens[-1:] == ["about"] or not (words.DIGESTS | words.WHOLE | words.PARTS).isdisjoint(tokens)
+    return (words.ANY_DOCUMENT if wants_digest else words.THIS_DOCUMENT).sub("the document", text)
+
+
+def _asks_about_a_document_word(tokens: list[str]) -> bool:
+    """A question that points at nothing asks about its own words: "Do you translate documents?"."""
+    if not tokens or tokens[0] not in words.QUESTION_OPENERS or not words.PRONOUNS.isdisjoint(tokens):
+        return False
+    if words.THE_DOCUMENT.search(" ".join(tokens)) or (tokens[0] == "what" and "the" in tokens):
+        return False
+    return not (words.DOCUMENTS | words.DIGESTS | words.VERBS).isdisjoint(tokens) and "more" not in tokens
 
 
 def _is_small_talk(tokens: list[str]) -> bool:
@@ -135,7 +147,7 @@ def _is_small_talk(tokens: list[str]) -> bool:
 def _is_overview(tokens: list[str], content: list[str]) -> bool:
     present = set(tokens)
     names_documents = not present.isdisjoint(words.DOCUMENTS)
-    if tokens[:1] == ["how"] and tokens[2:3] == ["i"]:  # "How do I translate a document?" asks for a procedure.
+    if tokens[:1] == ["how"] and tokens[2:3] == ["i"]:  # "How do I translate my document?" asks for a procedure.
         return False
     if content:
         # "The main risks in this report": aspects that any document has, of a document that is pointed at.

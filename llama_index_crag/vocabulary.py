@@ -22,7 +22,7 @@ KINDS = DOCUMENTS - _nouns("document doc file text pdf content context attachmen
 """Kinds of document, which can be a subject too: "tell me about contracts"."""
 DIGESTS = _set(
     """summarise summarize summarized summarised summary summaries overview tl tldr gist recap synopsis rundown
-    takeaway takeaways highlights translate translation proofread paraphrase rewrite critique nutshell outline sum
+    takeaway takeaways highlights translate proofread paraphrase rewrite critique nutshell outline sum
     condense eli5"""
 )
 VERBS = _set(
@@ -41,6 +41,7 @@ ASPECTS = _nouns(
 """What a document of any subject may have."""
 POINTERS = _set("first second third last next previous former latter one ones other others else another more rest")
 PRONOUNS = _set("it its they them their he him his she her that those this these one ones")
+QUESTION_OPENERS = _set("how where when who what which why is are do does can could should will")
 PREDICATES = _set(
     """grow grew change changed happen happened work works cost costs take matter start end begin long big old true
     right correct possible good bad better worse cheaper come go find use used help made"""
@@ -78,6 +79,11 @@ FORMAT = re.compile(
 )
 _DOCUMENT = rf"(?:this|these|the|my|our) (?:(?:attached|uploaded|whole) )?(?:{'|'.join(sorted(DOCUMENTS))})\b"
 THE_DOCUMENT = re.compile(rf"\b{_DOCUMENT}")
+_KIND = rf"(?:{'|'.join(sorted(DOCUMENTS))})\b"
+_POINTER = r"this|these|that|those|(?:the|my|our) (?:attached|uploaded|provided|above|following|whole|entire)"
+THIS_DOCUMENT = re.compile(rf"\b(?:{_POINTER})(?: two)?(?: {_KIND})+", re.IGNORECASE)
+ANY_DOCUMENT = re.compile(rf"{THIS_DOCUMENT.pattern}|\b(?:the|my|our) {_KIND}(?! {_KIND})", re.IGNORECASE)
+"""Also "the report", but not "the email policy"."""
 THE_DOCUMENT_ITSELF = re.compile(rf"\b{_DOCUMENT}(?! (?:{'|'.join(sorted(ASPECTS))})\b)")
 """Not the first half of a compound, such as "the lease terms"."""
 DETAIL = re.compile(rf"(?:what|which) (?:s|is|are|was|were) (?:the|my|our) (?:{'|'.join(sorted(KINDS))}) (?:of|in|on) ")
@@ -90,7 +96,8 @@ _POINTED = (
 ON_THE_WHOLE = re.compile(
     # A digest of whatever is pointed at, whichever noun names it and whatever style is asked for.
     r"(?:summari[sz]e|sum up|recap|condense|shorten|simplify|proofread"
-    r"|(?!who|when|where|why)(?:\S+ ){0,7}?(?:summary|overview|gist|synopsis|rundown|recap|takeaways) (?:of|from)) "
+    r"|(?!who|when|where|why)(?:\S+ ){0,7}?"
+    r"(?:summary|overview|gist|synopsis|rundown|recap|takeaways|translation) (?:of|from)) "
     rf"(?:{_POINTED}|(?:it|everything)(?:,| in | as | for )|the (?:\w+ ){{1,3}}above\b|the knowledge base\W*$"
     rf"|{_DOCUMENT}(?:,| (?:as|so|and|like|in an?) ))"
     rf"|what(?:'s| is| are) {_POINTED} (?:\S+ ){{1,3}}about\W*$"

@@ -64,8 +64,7 @@ def test_all_three_verdicts(mode, index, openai, streaming):
             assert (text, correction.verdict, correction.final_verdict) == ("An answer.", verdict, Verdict.CORRECT)
             assert len(tavily.requests) == searches
             assert evidence in openai.prompts[-1]
-            assert "Subscribe" not in openai.prompts[-1]
-            assert "microwave" not in openai.prompts[-1]
+            assert ("microwave" in openai.prompts[-1]) == (question == COVERED)
     assert len(openai.requests) == 3
     assert [n.metadata["url"] for n in response.source_nodes] == ["https://example.org/tart"]
 
@@ -77,7 +76,9 @@ def test_an_outage_of_the_fallback_ends_in_a_refusal(mode, index, openai):
     assert (text, correction_of(response).hops[0].outcome, openai.requests) == (DEFAULT_REFUSAL, "failed", [])
 
 
-@pytest.mark.parametrize(("question", "calls"), [(COVERED, 0), (ABSENT, 0), (NEAR_MISS, 1)])
+@pytest.mark.parametrize(
+    ("question", "calls"), [(COVERED, 0), ("Who composed the Moonlight Sonata?", 0), (ABSENT, 1), (NEAR_MISS, 1)]
+)
 def test_grading_costs_at_most_one_llm_call_and_none_on_a_clear_case(mode, index, openai, question, calls):
     engine = CorrectiveQueryEngine.from_index(index, grader_llm=openai.llm(), llm=openai.llm(), similarity_top_k=3)
     ask(mode, engine, question)

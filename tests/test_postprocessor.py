@@ -7,7 +7,7 @@ import pytest
 from llama_index.core import MockEmbedding, VectorStoreIndex
 from llama_index.core.schema import TextNode
 
-from llama_index_crag import CorrectivePostprocessor, Verdict, correction_of
+from llama_index_crag import CorrectivePostprocessor, Refiner, Verdict, correction_of
 from llama_index_crag.graders import CascadeGrader, LLMGrader, LocalGrader
 from tests.support.llms import ScriptedLLM, script
 from tests.support.nodes import nodes
@@ -18,7 +18,8 @@ from tests.support.servers import FakeOpenAI, FakeTavily, result
 
 def stock_engine(text, llm, **options):
     index = VectorStoreIndex([TextNode(text=text)], embed_model=MockEmbedding(embed_dim=4))
-    return index.as_query_engine(llm=llm, node_postprocessors=[CorrectivePostprocessor(WordGrader())], **options)
+    corrector = CorrectivePostprocessor(WordGrader(), refiner=Refiner(unit="sentence"))
+    return index.as_query_engine(llm=llm, node_postprocessors=[corrector], **options)
 
 
 @pytest.mark.parametrize("streaming", [False, True])

@@ -19,7 +19,8 @@ REQUESTS = {
         summarize the employment agreement above | Summarise this, keep it short | Summarise this in 2-3 sentences
         Please provide a comprehensive summary | Generate 5 quiz questions from this document | Condense this
         What are the key risks? | What is the tone of this essay? | Break this down for me | Summarize the text so far
-        What is my contract about? | Tell me about my lease | What is the content of this file? | describe documents
+        What is my contract about? | What is the content of this file? | describe documents
+        Give me a translation of this | Summarise the policy | Explain the attached policy | Tell me about this email
     """,
     RequestKind.SMALL_TALK: """
         hi | Hello there! | thanks, that helps | who are you? | Good morning | thank you so much | ok | bye | 👍
@@ -45,7 +46,9 @@ REQUESTS = {
         What do tea and coffee have in common? | Brief me on the merger | Summarise the key risks of smoking
         Tell me about contracts | explain leases | What does the handbook say about email? | overview of policies
         Name the allergens | name three vegan meals on the menu | Give me an overview of the lease terms
-        Summarise the contract deadlines
+        Summarise the contract deadlines | Tell me about my lease | Tell me about the email policy
+        Summarise the meeting policy | Explain the data policy | describe the policy | Extract all the dates
+        Tell me about translation | Give me an overview of the email policy | What does the policy say about email?
     """,
     RequestKind.FACT: """
         hi, what is the refund period? | does it contain sesame? | Who wrote Hamlet? | is it vegan? | refund period
@@ -61,6 +64,9 @@ REQUESTS = {
         How do I upload my documents? | How do I translate a document? | When does this lease start?
         Who is the author of this paper? | When is this meeting? | What is my email? | What's my policy?
         What is the email in this letter? | Name the capital of Texas | Name the boss | name of the process
+        How do I get a translation? | Can I get a translation? | Do you translate documents? | Is there a review?
+        Where can I get a summary? | What is the email policy about? | email policy | translation
+        How do I make a list?
     """,
 }
 CASES = [

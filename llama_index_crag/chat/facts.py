@@ -1,15 +1,17 @@
 """What a conversation has been told, and by whom."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import partial
 
 from llama_index.core.schema import NodeWithScore, TextNode
 
 from llama_index_crag.chat.claims import claim_of
 from llama_index_crag.correction.record import KEY, Correction, NodeGrade, Original
 from llama_index_crag.nodes import Span
+from llama_index_crag.strips import Passage, Refiner, score_by_overlap
 from llama_index_crag.strips.recomposing import merged, recompose
 from llama_index_crag.strips.splitting import Kind, lay_out, split
 from llama_index_crag.verdict import Verdict
@@ -46,7 +48,7 @@ class Fact:
 
 
 def facts_in(correction: Correction, now: float) -> list[Fact]:
-    """The strips of the evidence, less its headings. Only those of a current, Correct passage are verified."""
+    """The evidence's strips that bear on the question. Only those of a current, Correct passage are verified."""
     if correction.refused or correction.passed_through or correction.shadow:
         return []
     asked, facts = set(content_words(correction.question)), {}
@@ -54,9 +56,10 @@ def facts_in(correction: Correction, now: float) -> list[Fact]:
         state = State.VERIFIED if grade.verdict is Verdict.CORRECT and not grade.stale else State.UNVERIFIED
         title, counts = set(content_words(grade.title)), Counter(content_words(original.text))
         about = tuple(sorted(asked & (title | set(counts)) | {word for word in title if counts[word] > 1}))
-        headings = _headings(original.text)
+        headings, bearing = _headings(original.text), _bearing_on(correction.question, original.text, grade.title)
         for start, end in _strips(node, original):
-            if end - start <= LONGEST and (start, end) not in headings:
+            bears = any(first < end and start < last for first, last in bearing)
+            if bears and end - start <= LONGEST and (start, end) not in headings:
                 fact = Fact(original.text[start:end], source_of(grade, original), now, grade.score or 0.0, state, about)
                 facts[fact.key] = fact
     return list(facts.values())
@@ -96,6 +99,12 @@ def _evidence(correction: Correction) -> Iterator[tuple[NodeWithScore, NodeGrade
     for node in correction.nodes:
         if found := graded.get(node.node.metadata[KEY]["source_id"]):
             yield node, *found
+
+
+def _bearing_on(question: str, text: str, title: str) -> Sequence[Span]:
+    """Evidence comes in whole blocks, and a difference in what merely stands nearby is no conflict to report."""
+    passage = Passage(text, title, verdict=Verdict.AMBIGUOUS)
+    return Refiner(unit="sentence").choose([passage], partial(score_by_overlap, question))[0].spans
 
 
 def _headings(text: str) -> set[Span]:

@@ -13,6 +13,6 @@ def run(args: Namespace) -> None:
     from llama_index_crag.folders import cache_dir
     from llama_index_crag.graders import LocalGrader
 
-    terminal.note("Preparing the cross-encoder, the reader and the embedder.")
+    terminal.note("Preparing the embedder, the cross-encoder and the judge.")
     LocalGrader().warmup()
     terminal.show(f"The models are ready in {cache_dir()}")

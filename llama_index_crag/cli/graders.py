@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
     from llama_index_crag.graders import Grader
 
-PRESETS = ("local", "small", "multilingual", "lexical", "llm", "cascade")
+PRESETS = ("local", "light", "small", "multilingual", "lexical", "llm", "cascade")
 
 
 def add_arguments(parser: ArgumentParser, *, calibration: bool = True) -> None:
@@ -36,8 +36,8 @@ def preset(name: str, llm: "LLM | None") -> "Grader":
 
     if name == "lexical":
         return LexicalGrader()
-    if name == "local":
-        return LocalGrader()
+    if name in ("local", "light"):
+        return LocalGrader() if name == "local" else LocalGrader(judge=None)
     if name in ("small", "multilingual"):
         return LocalGrader.small() if name == "small" else LocalGrader.multilingual()
     if llm is None:

@@ -56,7 +56,14 @@ class Graded:
     def passage(self) -> Passage:
         grade = self.grade
         passage = Passage(
-            self.text, title_of(self.node), grade.score, self.verdict, grade.picks, grade.answer, grade.strip_scores
+            self.text,
+            title_of(self.node),
+            grade.score,
+            self.verdict,
+            grade.picks,
+            grade.answer,
+            grade.strip_scores,
+            document=self.node.node.ref_doc_id or "",
         )
         # A caption is graded, but never trimmed.
         return replace(passage, verdict=None) if is_media(self.node) else passage

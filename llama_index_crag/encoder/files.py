@@ -1,15 +1,28 @@
 """Finding a model's files, on disk or on the Hugging Face Hub."""
 
+import logging
+from collections.abc import Iterable
 from pathlib import Path
 
-from llama_index_crag.encoder.spec import ModelSpec
+from llama_index_crag.encoder.spec import DOWNLOAD_MEGABYTES, ModelSpec
 from llama_index_crag.errors import ModelError
+
+logger = logging.getLogger(__name__)
 
 _WEIGHTS = ("model.safetensors", "model.onnx", "onnx/model.onnx")
 _REMEDIES = {
     "tokenizer.json": "AutoTokenizer's save_pretrained() writes it.",
     "config.json": "The model's save_pretrained() writes it.",
 }
+
+
+def announce_downloads(specs: Iterable[ModelSpec]) -> None:
+    """Say which of these models the Hub must supply, and their size, before the first byte is fetched."""
+    if not (names := [spec.source for spec in specs if not spec.is_local and not _is_downloaded(spec)]):
+        return
+    megabytes = sum(DOWNLOAD_MEGABYTES.get(name, 0) for name in names)
+    size = f"{megabytes:,} MB" if all(name in DOWNLOAD_MEGABYTES for name in names) else "a progress bar shows the size"
+    logger.warning("Downloading %s from the Hugging Face Hub (%s). This happens once.", ", ".join(names), size)
 
 
 def weights_of(spec: ModelSpec) -> str:
@@ -53,6 +66,17 @@ def local_files(spec: ModelSpec) -> list[Path]:
 
 def _is_onnx_file(spec: ModelSpec) -> bool:
     return spec.is_local and spec.source.endswith(".onnx") and not Path(spec.source).is_dir()
+
+
+def _is_downloaded(spec: ModelSpec) -> bool:
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        return any(
+            isinstance(try_to_load_from_cache(spec.repository, name, revision=spec.revision), str) for name in _WEIGHTS
+        )
+    except ValueError:  # A name that the Hub does not allow, which the download then reports.
+        return False
 
 
 def _download(spec: ModelSpec, name: str) -> Path | None:

@@ -8,12 +8,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from llama_index_crag.encoder.cache import converted
+from llama_index_crag.encoder.cache import converted, entry_of
 from llama_index_crag.encoder.checkpoint import Floats, read_json
+from llama_index_crag.encoder.files import announce_downloads
 from llama_index_crag.encoder.pool import shared_pool
 from llama_index_crag.encoder.providers import Providers
 from llama_index_crag.encoder.session import Session
-from llama_index_crag.encoder.spec import ModelSpec
+from llama_index_crag.encoder.spec import SMALL_JUDGE, ModelSpec
 from llama_index_crag.encoder.tokens import Input, Tokenizer
 from llama_index_crag.errors import ModelError
 
@@ -68,6 +69,8 @@ def load(*specs: ModelSpec, retry: bool = False) -> list[Model]:
     """
     if all(spec in _models for spec in specs):
         return [_models[spec] for spec in specs]
+    untried = (spec for spec in specs if spec not in _models and (os.getpid(), spec) not in _locks)
+    announce_downloads(spec for spec in untried if not entry_of(spec).is_dir())
     with ThreadPoolExecutor(len(specs), thread_name_prefix="crag-load") as loaders:
         return list(loaders.map(lambda spec: _load(spec, retry), specs))
 
@@ -97,4 +100,6 @@ def _explain(spec: ModelSpec, error: Exception) -> str:
         return f"Could not load {spec.source}: {error}. Check the disk, or set CRAG_CACHE_DIR to another folder."
     cause = f"its configuration lacks {error}" if isinstance(error, KeyError) else error
     remedy = "Name a BERT, RoBERTa, XLM-RoBERTa or ELECTRA checkpoint that fits, or an ONNX export of another model."
+    if spec.head == "judge":
+        remedy = f"Name a Flan-T5 checkpoint, such as {SMALL_JUDGE}, or pass judge=None."
     return f"Could not load {spec.source}: {cause}. {remedy}"

@@ -13,7 +13,12 @@ from llama_index_crag.errors import ModelError
 
 _ROLES = {"ids": "ids", "types": "types", "input_ids": "ids", "token_type_ids": "types", "attention_mask": "mask"}
 _INTEGERS = {"tensor(int64)": np.int64, "tensor(int32)": np.int32}
-_OUTPUTS = {"classification": ["logits"], "answer": ["start_logits", "end_logits"], "embedding": ["last_hidden_state"]}
+_OUTPUTS = {
+    "classification": ["logits"],
+    "answer": ["start_logits", "end_logits"],
+    "embedding": ["last_hidden_state"],
+    "judge": ["logits"],
+}
 
 
 class Session:

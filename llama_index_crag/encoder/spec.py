@@ -8,19 +8,35 @@ from typing import Literal
 
 from llama_index_crag.encoder.providers import CPU, Provider, Providers, read_providers
 
-Head = Literal["classification", "answer", "embedding"]
+Head = Literal["classification", "answer", "embedding", "judge"]
 Precision = Literal["int8", "float32"]
 
 CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 READER = "deepset/tinyroberta-squad2"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL_CROSS_ENCODER = "cross-encoder/mmarco-mMiniLMv2-L12-H384-v1"
+JUDGE = "google/flan-t5-base"
+SMALL_JUDGE = "google/flan-t5-small"
+
+MAX_TOKENS = 512
+"""The longest input that any model is given."""
 
 _REVISIONS = {
     CROSS_ENCODER: "233902d25c440f23af6f7d6e94d2946bac0bee0a",
     READER: "12b287c9df677e28b07f0a023850dba68c997dbf",
     EMBEDDER: "1110a243fdf4706b3f48f1d95db1a4f5529b4d41",
     MULTILINGUAL_CROSS_ENCODER: "1427fd652930e4ba29e8149678df786c240d8825",
+    JUDGE: "7bcac572ce56db69c1ea7c8af255c5d7c9672fc2",
+    SMALL_JUDGE: "0fc9ddf78a1e988dac52e2dac162b0ede4fd74ab",
+}
+
+DOWNLOAD_MEGABYTES = {
+    CROSS_ENCODER: 92,
+    READER: 328,
+    EMBEDDER: 91,
+    JUDGE: 993,
+    SMALL_JUDGE: 310,
+    MULTILINGUAL_CROSS_ENCODER: 488,
 }
 
 

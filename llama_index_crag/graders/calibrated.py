@@ -8,12 +8,15 @@ from llama_index.core.schema import NodeWithScore
 
 from llama_index_crag.codec import to_plain
 from llama_index_crag.graders.base import Grade, Grader, Pair
+from llama_index_crag.graders.local.reasons import reason_for
 from llama_index_crag.graders.local.scoring import Weights, probability
 from llama_index_crag.graders.scales import rescale, within
 from llama_index_crag.strips import Passage
 from llama_index_crag.verdict import Thresholds
 
 _MARGIN = 0.005
+_JUDGE_SIGNAL, _READER_SIGNAL = "words", "crowd"
+"""Signals that only the default local grader gives, and only that of the first release."""
 
 
 def logit(score: float) -> float:
@@ -36,12 +39,22 @@ class Scoring:
             return None
         if grade.thresholds:
             return rescale(grade.score, grade.thresholds, self.scale)
-        return Weights(self.weights).score(grade.signals) if self.weights and is_weighed(grade) else grade.score
+        if self.weights and is_weighed(grade):
+            return _weights(self.weights, self.scale).score(grade.signals)
+        return grade.score
+
+
+def _weights(values: Mapping[str, float], scale: Thresholds) -> Weights:
+    if _READER_SIGNAL not in values:
+        return Weights(values, scale)
+    from llama_index_crag.graders.released import scoring  # Frozen, and loaded only on request.
+
+    return scoring.Weights(values)
 
 
 def is_weighed(grade: Grade) -> bool:
-    """Whether a local grader's weights gave this score. Echoes and broad requests have rules of their own."""
-    return "crowd" in grade.signals
+    """Whether a local grader's weights gave this score. A node that only repeats the question has none."""
+    return _JUDGE_SIGNAL in grade.signals or _READER_SIGNAL in grade.signals
 
 
 @dataclass(frozen=True)
@@ -99,4 +112,8 @@ class CalibratedGrader(Grader):
     def _map(self, grade: Grade) -> Grade:
         if (score := self.scoring.score(grade)) is None:
             return grade
-        return replace(grade, score=within(self.curve(score), self.cuts.verdict(score), self._scale), thresholds=None)
+        verdict = self.cuts.verdict(score)
+        # The local grader words its reason to suit its own verdict, which these cuts may change.
+        is_local = _JUDGE_SIGNAL in grade.signals and not grade.thresholds
+        reason = reason_for(verdict, grade.signals) if is_local else grade.reason
+        return replace(grade, score=within(self.curve(score), verdict, self._scale), reason=reason, thresholds=None)

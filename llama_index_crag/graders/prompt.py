@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 
 from llama_index.core.schema import NodeWithScore
@@ -11,7 +11,7 @@ from llama_index.core.utils import get_tokenizer
 from llama_index_crag.cleaning import visible
 from llama_index_crag.errors import GradingError
 from llama_index_crag.graders.rubric import QUESTION_NAMES, VARIABLE, Rubric
-from llama_index_crag.nodes import Span, text_of, title_of
+from llama_index_crag.nodes import Span, metadata_lines, text_of, title_of
 from llama_index_crag.strips.addressing import addresses_model, may_address_model
 from llama_index_crag.strips.splitting import split
 
@@ -46,6 +46,8 @@ _SAFE_SHARE = 0.9
 """Of the context: other models' tokenizers count differently from ours."""
 _MIN_ROOM = 32
 _STRIP_TOKENS = 4
+_MOST_ENTRIES, _LONGEST_ENTRY = 12, 200
+"""How much of a node's metadata is shown: entries, and characters of each."""
 _TAG_OPENER = re.compile(r"[<＜](?! ?[\d=])")
 
 
@@ -57,6 +59,8 @@ class Piece:
     title: str
     text: str
     strips: tuple[Span, ...]
+    metadata: tuple[str, ...] = ()
+    """What else the generator sees of the node, a line for each entry."""
 
 
 def write_prompt(question: str, pieces: Sequence[Piece], *, broad: bool, rubric: Rubric = _BUILT_IN) -> str:
@@ -101,15 +105,18 @@ def share(
 
 
 def pieces_of(nodes: Sequence[NodeWithScore]) -> list[Piece]:
-    """Each node whole, but for a title or strips that address the model."""
-    return [_piece(place, title_of(node, for_llm=True), text_of(node)) for place, node in enumerate(nodes)]
+    """Each node whole, but for metadata or strips that address the model."""
+    return [_piece(place, node) for place, node in enumerate(nodes)]
 
 
-def _piece(place: int, title: str, text: str) -> Piece:
+def _piece(place: int, node: NodeWithScore) -> Piece:
+    title, text = title_of(node, for_llm=True), text_of(node)
+    lines = (" ".join(line[:_LONGEST_ENTRY].split()) for line in metadata_lines(node)[:_MOST_ENTRIES])
+    metadata = tuple(line for line in lines if line != title and not addresses_model(visible(line)))
     strips = split(text)
     if may_address_model(visible(text)):
         strips = [(start, end) for start, end in strips if not addresses_model(visible(text[start:end]))]
-    return Piece(place, "" if addresses_model(visible(title)) else title, text, tuple(strips))
+    return Piece(place, "" if addresses_model(visible(title)) else title, text, tuple(strips), metadata)
 
 
 def quote(text: str) -> str:
@@ -162,6 +169,7 @@ def _passage(number: int, piece: Piece) -> str:
     lines = [f'<passage id="P{number}">']
     if piece.title:
         lines.append(f"Title: {quote(piece.title)}")
+    lines += (f"Metadata: {quote(line)}" for line in piece.metadata)
     lines += (f"[{n}] {_strip(piece.text, span)}" for n, span in enumerate(piece.strips, 1))
     return "\n".join([*lines, "</passage>"])
 
@@ -172,7 +180,7 @@ def _strip(text: str, span: Span) -> str:
 
 
 def _cut(node: Piece, room: int, context_window: int) -> Iterator[tuple[Piece, int]]:
-    frame = _REPLY_TOKENS + _tokens(_passage(1, Piece(node.node, node.title, "", ())))
+    frame = _REPLY_TOKENS + _tokens(_passage(1, replace(node, strips=())))
     if room - frame < _MIN_ROOM:
         raise GradingError(
             f"The question leaves no room for a passage in the LLM's context of {context_window} tokens. "
@@ -183,13 +191,13 @@ def _cut(node: Piece, room: int, context_window: int) -> Iterator[tuple[Piece, i
     for strip in node.strips:
         for span, cost in _fit(node.text, strip, room - frame):
             if used + cost > room:
-                yield Piece(node.node, node.title, node.text, tuple(span for span, _ in held)), used
+                yield replace(node, strips=tuple(span for span, _ in held)), used
                 # The last strip is repeated where it fits, for an answer that lies across the cut.
                 held = held[-1:] if frame + 2 * held[-1][1] + cost <= room else []
                 used = frame + sum(cost for _, cost in held)
             held.append((span, cost))
             used += cost
-    yield Piece(node.node, node.title, node.text, tuple(span for span, _ in held)), used
+    yield replace(node, strips=tuple(span for span, _ in held)), used
 
 
 def _fit(text: str, span: Span, room: int) -> Iterator[tuple[Span, int]]:

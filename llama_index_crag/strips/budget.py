@@ -62,10 +62,11 @@ def _counter() -> _Count:
 def _ranked(passages: Sequence[Passage], kept: Sequence[Kept]) -> list[tuple[int, int]]:
     """Each kept strip as (passage, strip), the most valuable first. A heading is worth little by itself."""
 
-    def worth(pair: tuple[int, int]) -> tuple[tuple[int, float], bool, float]:
+    def worth(pair: tuple[int, int]) -> tuple[bool, tuple[int, float], bool, float]:
         at, strip = pair
         scores = kept[at].scores
         return (
+            strip not in kept[at].surroundings,
             standing(passages[at]),
             passages[at].layout[strip].kind is not Kind.HEADING,
             scores[strip] if scores else 0,

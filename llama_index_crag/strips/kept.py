@@ -15,6 +15,8 @@ class Kept:
     spans: tuple[Span, ...] = ()
     scores: tuple[float, ...] = field(default=(), compare=False, repr=False)
     """The worth of each of the passage's strips, for a budget to go by. Empty where they were not scored."""
+    surroundings: frozenset[int] = field(default=frozenset(), compare=False, repr=False, kw_only=True)
+    """The strips that are kept only for standing near better ones. A budget drops them first."""
 
 
 def spans_of(passage: Passage, chosen: Collection[int]) -> tuple[Span, ...]:

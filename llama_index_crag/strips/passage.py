@@ -19,6 +19,12 @@ class Passage:
     picks: tuple[Span, ...] | None = None
     answer: Span | None = None
     strip_scores: tuple[float, ...] | None = field(default=None, repr=False)
+    document: str = field(default="", kw_only=True)
+    """The id of the document that the node was cut from, if it is known."""
+
+    def body(self, strip: int) -> str:
+        """The text of the strip with this index."""
+        return self.text[slice(*self.strips[strip])]
 
     @cached_property
     def strips(self) -> tuple[Span, ...]:

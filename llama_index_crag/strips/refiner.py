@@ -1,29 +1,47 @@
 """Choosing the strips to keep."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
+from llama_index_crag.nodes import Span
+from llama_index_crag.strips.blocks import blocks_of
 from llama_index_crag.strips.budget import fit_budget
+from llama_index_crag.strips.continuations import continuations
 from llama_index_crag.strips.kept import Kept as Kept
 from llama_index_crag.strips.kept import spans_of, standing, touched
 from llama_index_crag.strips.needs import introduced_by, needs_of, with_needs
 from llama_index_crag.strips.passage import Passage
-from llama_index_crag.strips.splitting import Kind
+from llama_index_crag.strips.splitting import RULER, Kind
 from llama_index_crag.verdict import Verdict
 from llama_index_crag.words import content_words
 
 _KEEP = 0.5
 _ANSWER = 2.0
+_SURROUNDINGS = 300
+"""Characters on each side of a chosen block. Each block that starts within them is kept too."""
+_SHORT_RETRIEVAL = 2000
+"""Characters in all passages together, up to which cutting into a passage saves too little to be worth the risk."""
 
 
 @dataclass(frozen=True)
 class Refiner:
-    """How passages are trimmed. `max_tokens` caps the text of all of them together, even with `trim=False`."""
+    """How passages are trimmed.
+
+    Args:
+        trim: False keeps every passage whole.
+        max_tokens: caps the text of all passages together, even with `trim=False`.
+        unit: "block" keeps whole paragraphs, lists and tables, with what stands around them. "sentence" passes on less
+            text, and loses a part of the answer more often.
+    """
 
     trim: bool = True
     max_tokens: int | None = None
+    unit: Literal["block", "sentence"] = "block"
 
     def __post_init__(self) -> None:
+        if self.unit not in ("block", "sentence"):
+            raise ValueError(f"unit is 'block' or 'sentence'; got {self.unit!r}.")
         if not isinstance(self.trim, bool):
             raise TypeError(f"trim is True or False; got {self.trim!r}.")
         if self.max_tokens is not None:
@@ -61,15 +79,30 @@ class Refiner:
         }
         unscored = [i for i in unpicked if i not in scores]
         scores.update(zip(unscored, _scored([passages[i] for i in unscored], score), strict=True))
+        worth = {i: _worth(passages[i], scores.get(i)) for i in graded}
+        chosen = {
+            i: _best_strips(passages[i], worth[i], needed=i == best or passages[i].verdict is Verdict.CORRECT)
+            for i in graded
+        }
+        around: Mapping[int, set[int]] = {}
+        if self.unit == "block":
+            chosen, around = _as_blocks(passages, chosen)
         for i in graded:
-            kept[i] = _keep(passages[i], scores.get(i), needed=i == best or passages[i].verdict is Verdict.CORRECT)
-        return kept
+            needs = needs_of(passages[i]) if chosen[i] or around.get(i) else []
+            core = with_needs(chosen[i], needs)
+            extra = with_needs(around.get(i, ()), needs, core)
+            kept[i] = Kept(spans_of(passages[i], core | extra), tuple(worth[i]), surroundings=frozenset(extra))
+        return _without_hollow(passages, kept)
 
     def fit(self, passages: Sequence[Passage], kept: Sequence[Kept]) -> list[Kept]:
         """Drop the least valuable strips until the recomposed texts come to at most `max_tokens`."""
         if len(passages) != len(kept):
             raise ValueError(f"fit needs one Kept for each passage; got {len(kept)} for {len(passages)}.")
         return list(kept) if self.max_tokens is None else fit_budget(passages, kept, self.max_tokens)
+
+
+def is_short_retrieval(passages: Sequence[Passage]) -> bool:
+    return sum(len(passage.text) for passage in passages) <= _SHORT_RETRIEVAL
 
 
 def _is_picked(passage: Passage) -> bool:
@@ -90,25 +123,64 @@ def _scored(passages: list[Passage], score: Callable[[Sequence[Passage]], list[l
     return scores
 
 
-def _keep(passage: Passage, scored: list[float] | None, *, needed: bool) -> Kept:
-    indices = range(len(passage.strips))
+def _worth(passage: Passage, scored: list[float] | None) -> list[float]:
+    """The worth of each strip, from its score or else the grader's picks. Where the answer was seen comes first."""
     picked = touched(passage, passage.picks or ())
-    scores = [float(i in picked) for i in indices] if scored is None else list(scored)
+    scores = [float(i in picked) for i in range(len(passage.strips))] if scored is None else list(scored)
     if passage.answer and (scored is not None or passage.picks):
         for i in touched(passage, [passage.answer]):
             scores[i] = _ANSWER
-    chosen = {i for i in indices if scores[i] >= _KEEP}
+    return scores
+
+
+def _best_strips(passage: Passage, scores: Sequence[float], *, needed: bool) -> set[int]:
+    """The strips that score well. A passage that is `needed` gives its best, however poor."""
+    chosen = {i for i, score in enumerate(scores) if score >= _KEEP}
     if needed and not chosen:
         top = max(scores)
-        chosen = {i for i in indices if scores[i] == top}
+        chosen = {i for i, score in enumerate(scores) if score == top}
         if passage.verdict is Verdict.INCORRECT:
             chosen = {min(chosen)}
-    if not chosen:
-        return Kept()
     # What a heading or a lead-in announces comes with it, unless a part of that was found to be the better match.
     for i in sorted(chosen):
         body = introduced_by(passage, i)
         is_section = passage.layout[i].kind in (Kind.HEADING, Kind.ROW)
         if not (is_section and any(scores[j] >= max(scores[i], _KEEP) for j in body)):
             chosen.update(body)
-    return Kept(spans_of(passage, with_needs(chosen, needs_of(passage))), tuple(scores))
+    return chosen
+
+
+def _as_blocks(
+    passages: Sequence[Passage], chosen: Mapping[int, set[int]]
+) -> tuple[dict[int, set[int]], dict[int, set[int]]]:
+    """By passage: the chosen strips as whole blocks, and the strips that are kept for standing around those."""
+    is_short = is_short_retrieval(passages)
+    whole, around = {}, {}
+    for at, strips in chosen.items():
+        passage = passages[at]
+        blocks = blocks_of(passage) if strips else []
+        best = [block for block in blocks if not strips.isdisjoint(block)]
+        whole[at] = {i for block in best for i in block}
+        if is_short and (strips or passage.verdict is not Verdict.INCORRECT):
+            around[at] = set(range(len(passage.strips)))
+            continue
+        edges = ((passage.strips[block[0]][0], passage.strips[block[-1]][1]) for block in best)
+        near = touched(passage, [(start - _SURROUNDINGS, end + _SURROUNDINGS) for start, end in edges])
+        around[at] = {i for block in blocks if not near.isdisjoint(block) for i in block}
+    for at, strips in continuations(passages, whole).items():
+        whole[at] |= strips
+    for at, strips in continuations(passages, {at: whole[at] | around[at] for at in whole}).items():
+        around[at] |= strips
+    return whole, around
+
+
+def _without_hollow(passages: Sequence[Passage], kept: Sequence[Kept]) -> list[Kept]:
+    """A passage of which only headings and rulers are left is no evidence, unless it answers or nothing else does."""
+
+    def is_hollow(passage: Passage, spans: Sequence[Span]) -> bool:
+        return passage.verdict in (Verdict.AMBIGUOUS, Verdict.INCORRECT) and all(
+            passage.layout[i].kind is Kind.HEADING or RULER.fullmatch(passage.body(i)) for i in touched(passage, spans)
+        )
+
+    solid = [Kept() if is_hollow(p, k.spans) else k for p, k in zip(passages, kept, strict=True)]
+    return solid if any(k.spans for k in solid) else list(kept)

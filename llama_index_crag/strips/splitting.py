@@ -46,7 +46,7 @@ _LINE = re.compile(r"([^\r\n\f\u2028\u2029]*+)(?:\r\n|[\r\n\f\u2028\u2029]|\Z)")
 _FENCE = re.compile(r"`{3,}+(?!.*`)|~{3,}")
 _HASHES = re.compile(r"(#{1,6})\s")
 _BULLET = re.compile(r"[-*+–]\s|[•◦▪‣●■・\uf0b7]|\(?[a-z]\)\s")
-_NUMBER = re.compile(r"(?:step\s)(\d{1,3})\b|\(?(\d{1,3})(?:[.)]\s|[、．）](?!\d))", re.IGNORECASE)
+NUMBER = re.compile(r"(?:step\s)(\d{1,3})\b|\(?(\d{1,3})(?:[.)]\s|[、．）](?!\d))", re.IGNORECASE)
 _FIELD = re.compile(r"[*_]{0,2}\w[\w'’/()%&-]{0,30}(?: [\w'’/()%&-]{1,30}){0,3}[*_]{0,2}(?::[*_]{0,2}(?:\s|$)|：)")
 _COLUMN = re.compile(r"[^\s.!?:] {2,}+(?=\S)")
 _CLOSED = (*".!?:。！？：؟।", '."', ".”", ".)")
@@ -96,9 +96,9 @@ def _block(lines: list[_Line], at: int) -> tuple[Kind, int, int]:
         return Kind.CODE, run(lambda i: lines[i].indent >= line.indent), 0
     if hashes := _HASHES.match(line.body):
         return Kind.HEADING, at + 1, len(hashes[1])
-    if _NUMBER.match(line.body):
+    if NUMBER.match(line.body):
         stop = run(lambda i: _continues_procedure(lines, i, line.indent))
-        if any(_NUMBER.match(other.body) for other in lines[at + 1 : stop]):
+        if any(NUMBER.match(other.body) for other in lines[at + 1 : stop]):
             return Kind.PROCEDURE, stop, 0
         if len(line.body) < LONGEST and line.body.startswith("1") and re.search(r" 2[.)] ", line.body):
             return Kind.PROCEDURE, stop, 0
@@ -121,7 +121,7 @@ def _starts_block(lines: list[_Line], at: int) -> bool:
     line, closed = lines[at], lines[at - 1].body.endswith(_CLOSED)
     if line.opens or _FENCE.match(line.body) or _HASHES.match(line.body) or _BULLET.match(line.body):
         return True
-    if number := _NUMBER.match(line.body):
+    if number := NUMBER.match(line.body):
         return closed or (number[1] or number[2]) == "1"
     if _is_field(line.body):
         return closed or not line.body[0].islower() or _is_field(lines[at - 1].body)
@@ -131,7 +131,7 @@ def _starts_block(lines: list[_Line], at: int) -> bool:
 def _wraps(lines: list[_Line], at: int, indent: int) -> bool:
     """Whether a line carries on the item or field above it."""
     line, above = lines[at], lines[at - 1].body
-    if _starts_block(lines, at) or _NUMBER.match(line.body):
+    if _starts_block(lines, at) or NUMBER.match(line.body):
         return False
     unfinished = above.endswith(",") or (len(above) > 55 and not above.endswith(_CLOSED))
     return line.indent > indent or line.body[0].islower() or unfinished
@@ -139,13 +139,13 @@ def _wraps(lines: list[_Line], at: int, indent: int) -> bool:
 
 def _continues_procedure(lines: list[_Line], at: int, indent: int) -> bool:
     line = lines[at]
-    if _NUMBER.match(line.body) or line.indent > indent or _wraps(lines, at, indent):
+    if NUMBER.match(line.body) or line.indent > indent or _wraps(lines, at, indent):
         return True
     # An unindented remark belongs to the procedure if a further step follows it directly.
     for other in lines[at : at + 4]:
         if other.opens or _HASHES.match(other.body):
             break
-        if number := _NUMBER.match(other.body):
+        if number := NUMBER.match(other.body):
             return (number[1] or number[2]) != "1"
     return False
 

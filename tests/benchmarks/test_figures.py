@@ -28,7 +28,7 @@ def test_quality_figures_follow_their_definitions(script):
     ]
     assert script("quality").figures(*zip(*runs, strict=True)) == {
         **{"cases": 4, "accuracy": 75, "auc": 62.5, "discarded": 50, "caught": 50},
-        **{"misled": 0, "ungraded": 25, "evidence": 50, "size": 40},
+        **{"misled": 0, "ungraded": 25, "evidence": 50, "size": 40, "intact": 0},
     }
 
 

@@ -177,3 +177,24 @@ def test_an_empty_reply_is_an_error(crag, monkeypatch, arguments):
         run = crag(*arguments, "--grader", "lexical", "--api-base", server.url)
     assert (run.status, run.out) == (1, "")
     assert "crag: error: The LLM gave an empty reply" in run.err
+
+
+HANDBOOK = """# Working at Larch & Vane
+
+## Hours
+The studio is open from eight until six. Most of us start around nine, and nobody is expected to answer mail at night.
+
+## Time away
+Larch & Vane offers 23 days of vacation a year, on top of public holidays. Tell your team a fortnight ahead. Up to five
+unused days roll over to January.
+
+## Equipment
+Everyone gets a laptop and a monitor. Ask the office manager for anything else that you need.
+"""
+
+
+def test_a_handbook_answers_the_vacation_question(crag, tmp_path):
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "docs" / "handbook.md").write_text(HANDBOOK, encoding="utf-8")
+    answer = crag("ask", tmp_path / "docs", "How many vacation days do employees get?", "--json").json
+    assert (answer["verdict"], "23 days of vacation" in answer["answer"]) == ("correct", True)

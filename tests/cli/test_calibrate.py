@@ -27,8 +27,8 @@ def test_a_calibration_is_saved_and_used_by_ask(crag, cases, tmp_path):
     assert run.status == 0, run.err
     assert run.json["identity"]["models"] == [
         "cross-encoder/ms-marco-MiniLM-L6-v2",
-        "deepset/tinyroberta-squad2",
         "sentence-transformers/all-MiniLM-L6-v2",
+        "google/flan-t5-base",
     ]
     assert "<svg" in page.read_text(encoding="utf-8")
     asked = crag("ask", "meals", QUESTION, "--calibration", out, "--json")

@@ -125,7 +125,7 @@ def test_equal_thresholds_give_a_two_way_gate(correct, score, verdict):
 def test_evidence_is_trimmed_verbatim_and_its_note_is_hidden(correct):
     text = FILLER + GOOD + " " + FILLER
     original = TextNode(id_="a", text=text, embedding=[1.0], start_char_idx=100, end_char_idx=100 + len(text))
-    (kept,) = correct([NodeWithScore(node=original, score=0.4)]).nodes
+    (kept,) = correct([NodeWithScore(node=original, score=0.4)], refiner=Refiner(unit="sentence")).nodes
     note = kept.metadata["crag"]
     assert [text[start:end] for start, end in note["spans"]] == [GOOD]
     assert (note["origin"], note["source_id"], kept.score) == ("local", "a", 0.4)
@@ -142,7 +142,7 @@ def test_a_failure_to_score_strips_falls_back_to_overlap(correct):
         def score_strips(self, question, passages):
             raise MemoryError
 
-    c = correct(nodes(FILLER + GOOD), grader=Half())
+    c = correct(nodes(FILLER + GOOD), grader=Half(), refiner=Refiner(unit="sentence"))
     assert texts(c) == [f"[…] {GOOD}"]
     assert "Word overlap" in c.warnings[0]
 
@@ -163,7 +163,7 @@ def test_the_callers_nodes_are_never_changed(correct):
 
 @pytest.mark.parametrize("inner", [Document(text=FILLER + GOOD), Node(text_resource=MediaResource(text=FILLER + GOOD))])
 def test_nodes_that_are_not_text_nodes(correct, inner):
-    assert texts(correct([NodeWithScore(node=inner)])) == [f"[…] {GOOD}"]
+    assert texts(correct([NodeWithScore(node=inner)], refiner=Refiner(unit="sentence"))) == [f"[…] {GOOD}"]
     assert inner.get_content() == FILLER + GOOD
 
 

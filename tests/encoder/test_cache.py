@@ -121,3 +121,12 @@ def test_a_failure_is_not_retried_at_once(spec, tokenizer, tmp_path, monkeypatch
         now = models.time.monotonic
         monkeypatch.setattr(models.time, "monotonic", lambda: now() + 31)
     assert load(late, retry=how == "ask")[0] is load(late)[0]
+
+
+def test_the_size_of_a_download_is_said_before_it_starts(monkeypatch, tmp_path):
+    """With both caches empty and the Hub switched off, nothing is fetched."""
+    for name, value in (("HF_HUB_CACHE", tmp_path / "hub"), ("CRAG_CACHE_DIR", tmp_path), ("HF_HUB_OFFLINE", 1)):
+        monkeypatch.setenv(name, str(value))
+    code = "from llama_index_crag.graders import LocalGrader; LocalGrader().warmup()"
+    said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert 0 <= said.find("(1,176 MB)") < said.find("Could not download")

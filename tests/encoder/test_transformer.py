@@ -7,7 +7,7 @@ import pytest
 from llama_index_crag.encoder.convert import convert
 from llama_index_crag.encoder.graph import quantize
 from llama_index_crag.encoder.model import Model, load
-from llama_index_crag.encoder.spec import CROSS_ENCODER, EMBEDDER, READER, ModelSpec
+from llama_index_crag.encoder.spec import CROSS_ENCODER, EMBEDDER, JUDGE, READER, ModelSpec
 
 REFERENCE = json.loads(Path(__file__).with_name("reference.json").read_text())
 
@@ -15,7 +15,12 @@ REFERENCE = json.loads(Path(__file__).with_name("reference.json").read_text())
 @pytest.mark.parametrize("precision", ["float32", "int8"])
 @pytest.mark.parametrize(
     ("name", "head", "int8_error"),
-    [(CROSS_ENCODER, "classification", 0.5), (READER, "answer", 1.5), (EMBEDDER, "embedding", 0.12)],
+    [
+        (CROSS_ENCODER, "classification", 0.5),
+        (READER, "answer", 1.5),
+        (EMBEDDER, "embedding", 0.12),
+        (JUDGE, "judge", 1.2),
+    ],
 )
 def test_outputs_match_the_original_checkpoint(name, head, int8_error, precision, tmp_path):
     spec = ModelSpec(name, head, precision)
@@ -28,8 +33,10 @@ def test_outputs_match_the_original_checkpoint(name, head, int8_error, precision
         parts = [model.tokenizer.encode(text).ids for text in case["texts"]]
         sequence = model.tokenizer.pair(*parts) if len(parts) == 2 else model.tokenizer.single(*parts)
         assert sequence.ids == case["ids"]
-        error = np.abs(model.run([sequence])[0].ravel() - case["values"]).max()
-        assert error < (int8_error if precision == "int8" else 0.002)
+        errors = model.run([sequence])[0].ravel() - case["values"]
+        assert np.abs(errors).max() < (int8_error if precision == "int8" else 0.002)
+        if head == "judge":  # Only "yes" less "no" is used, in which most of the error cancels.
+            assert abs(errors[0] - errors[1]) < 0.5
 
 
 def test_no_pair_of_weights_can_saturate_sixteen_bits():

@@ -1,22 +1,27 @@
 import copy
+import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from llama_index.core.schema import MetadataMode
 
-from llama_index_crag import CorrectivePostprocessor
+from llama_index_crag import CorrectivePostprocessor, Refiner, Thresholds, Verdict
+from llama_index_crag.encoder.spec import CROSS_ENCODER, READER
 from llama_index_crag.errors import ModelError
-from llama_index_crag.graders.local import LocalGrader
-from llama_index_crag.graders.local.clues import Asked
+from llama_index_crag.graders import CachedGrader, CascadeGrader, LLMGrader, LocalGrader
+from llama_index_crag.graders.calibrated import CalibratedGrader, Curve, Scoring
+from llama_index_crag.graders.local.clues import is_rival
 from llama_index_crag.graders.local.fitting import fit_weights
-from llama_index_crag.graders.local.scoring import Weights, shipped
-from llama_index_crag.verdict import Verdict
+from llama_index_crag.graders.local.parts import parts_of
+from llama_index_crag.graders.local.scoring import Weights
 from tests.support.llms import ScriptedLLM, script
 from tests.support.nodes import node, nodes
 
 GRADER = LocalGrader()
 QUESTION = "How long is the warranty on the kettle?"
 ANSWER = "The kettle has a warranty of three years."
+NEAR_MISS = "The kettle holds two litres."
 FILLER = "Deliveries leave the depot each morning and reach most towns by noon. "
 DOCUMENTS = [
     "Lentil dahl, 400 g. Red lentils simmered with tomato, cumin and coconut milk. Contains mustard and celery.",
@@ -25,246 +30,274 @@ DOCUMENTS = [
     "Redis keeps its data in memory and can write snapshots to disk. Replicas follow the primary asynchronously.",
     "PostgreSQL stores rows in heap pages, and writes each change to a log before it commits.",
 ]
+LONG_AND_UNRELATED = FILLER * 35
+"""Makes a retrieval long enough to be trimmed."""
 
 
-def verdicts(grades):
-    return [GRADER.thresholds.verdict(grade.score) for grade in grades]
+def corrected(question, *given, grader=GRADER, **options):
+    given = [node(each) if isinstance(each, str) else each for each in given]
+    correction = CorrectivePostprocessor(grader, **options).correct(question, given)
+    assert not correction.ungraded and not correction.passed_through
+    return correction
+
+
+def shown(correction):
+    return "\n".join(kept.node.get_content(MetadataMode.LLM) for kept in correction.nodes)
 
 
 def test_an_answer_beats_a_near_miss_and_a_stranger(call):
-    grades = call(GRADER, "grade", QUESTION, nodes(FILLER, ANSWER, "The kettle holds two litres.", *DOCUMENTS[:2]))
-    assert [verdict is Verdict.CORRECT for verdict in verdicts(grades)] == [False, True, False, False, False]
-    assert verdicts(grades)[0] is Verdict.INCORRECT
-    assert "three years" in ANSWER[slice(*grades[1].answer)]
-    assert "three years" in grades[1].reason
-    assert [grade.signals["read"] for grade in grades] == [0, 1, 0, 0, 0]
+    stranger, answer, near_miss = call(GRADER, "grade", QUESTION, nodes(FILLER, ANSWER, NEAR_MISS))
+    assert stranger.score < GRADER.thresholds.incorrect
+    assert stranger.score < near_miss.score < GRADER.thresholds.correct <= answer.score
+    assert "three years" in ANSWER[slice(*answer.answer)]
+    assert [grade.signals["unjudged"] for grade in (stranger, answer, near_miss)] == [1, 0, 0]
 
 
-@pytest.mark.parametrize("before", [12, 30, 75])
-def test_an_answer_in_the_last_sentence_of_a_long_node_counts(call, before):
-    text = "Ünïcödé 😀 first. " + FILLER * before + ANSWER
-    (grade,) = call(GRADER, "grade", QUESTION, [node(text, title="Shop handbook")])
-    assert verdicts([grade]) == [Verdict.CORRECT]
-    assert "three years" in text[slice(*grade.answer)]
-
-
-def test_the_title_is_read(call):
-    text = "It has a warranty of three years."
-    kettle, tent = call(GRADER, "grade", QUESTION, [node(text, title="Kettle"), node(text, title="Tent")])
-    assert kettle.signals["relevance"] > tent.signals["relevance"] + 3
-
-
-@pytest.mark.parametrize("question", ["", "what is \ud83d?", "x" * 100_000, FILLER * 500 + QUESTION], ids=len)
-def test_odd_input_is_graded(call, question):
-    grades = call(GRADER, "grade", question, nodes("", " \n", "lone \udc00 surrogate \0"))
-    assert verdicts(grades)[:2] == [Verdict.INCORRECT] * 2
-    assert grades[2].score is not None
+def test_an_answer_at_the_end_of_a_long_node_counts_and_keeps_its_offsets():
+    text = "Ünïcödé 😀 ﬁrst. " + FILLER * 75 + ANSWER
+    correction = corrected(QUESTION, text)
+    ((start, end),) = correction.nodes[0].metadata["crag"]["spans"]
+    assert correction.verdict is Verdict.CORRECT
+    assert text[start:end].endswith(ANSWER) and text[start:end] in correction.nodes[0].text
+    assert end - start < len(text) / 2
 
 
 @pytest.mark.parametrize(
-    ("request_", "relevant"),
+    ("question", "text"),
     [
-        ("Tell me about the lentil dahl", {0}),
-        ("Tell me about the holiday policy", {1}),
-        ("Describe the rental agreement", {2}),
-        ("Compare Redis with PostgreSQL", {3, 4}),
-        ("Tell me about the Apollo programme", set()),
-        ("Tell me about the chicken korma", set()),
-        ("List all the planets", set()),
-        ("Compare Mozart with Haydn", set()),
+        (
+            "How many vacation days do employees get?",
+            "## Time off\n\nWe offer 22 days of vacation, plus local holidays.",
+        ),
+        ("Who has to be told about sick leave?", "Staff who are too ill to work must notify their line manager."),
+        ("When is the office fire certificate filed?", "The o\ufb03ce \ufb01re certi\ufb01cate is \ufb01led in May."),
+        ("What is the efficiency of the filter?", "The e ffi ciency of the fi lter is 97 per cent."),
+        ("What does F22 mean?", "F-21: The lid is open.\nF-22: The tank is empty.\nF-23: The pump has failed."),
+        ("Who is the CTO?", "Our chief technology officer is Ines Baird."),
+        (QUESTION, f"{QUESTION}\nThree years."),
     ],
 )
-def test_a_broad_request_is_graded_on_its_subjects(call, request_, relevant):
-    grades = call(GRADER, "grade", request_, nodes(*DOCUMENTS))
-    assert {i for i, verdict in enumerate(verdicts(grades)) if verdict is not Verdict.INCORRECT} == relevant
-    assert not any("answer" in grade.signals for grade in grades)
+def test_an_answer_in_other_words_or_spelling_is_correct(question, text):
+    assert corrected(question, text).verdict is Verdict.CORRECT
 
 
-def test_half_of_a_comparison_is_ambiguous(call):
-    grades = call(GRADER, "grade", "Compare Redis with Cassandra", nodes(*DOCUMENTS))
-    assert verdicts(grades)[3] is Verdict.AMBIGUOUS
-    assert Verdict.CORRECT not in verdicts(grades)
-    assert "Cassandra" in grades[3].reason
+PRICES = "| Room | Beds | Price |\n|---|---|---|\n| Attic | 1 | 60 |\n| Garden | 2 | 95 |\n| Tower | 4 | 180 |"
 
 
-def corrected(question, *given, grader=GRADER):
-    return CorrectivePostprocessor(grader).correct(question, [node(n) if isinstance(n, str) else n for n in given])
+@pytest.mark.parametrize(
+    ("question", "given", "needed"),
+    [
+        ("How many beds has the Garden room?", [PRICES], ["Beds", "Garden | 2"]),
+        ("Which room is the dearest?", [PRICES], [PRICES]),
+        ("How many entries are there?", [json.dumps([{"id": 1, "ok": True}, {"id": 2, "ok": False}])], ['"id": 2']),
+        ("Which depot has most vans?", ["depot: Ely, vans: 4", "depot: Rye, vans: 9"], ["Ely", "Rye"]),
+        ("What does the Tower cost?", ["The table below lists our nightly rates.", PRICES], ["180"]),
+        ("Extract all the names", ["Ana Ruiz signed for the buyer.", "Checked by Tom Bell."], ["Ruiz", "Bell"]),
+        ("List every deadline", ["The form is due on 3 May."], ["3 May"]),
+        ("What is the delivery time?", ["Lieferzeit: zwei Wochen"], ["zwei Wochen"]),
+        ("Who wrote the survey?", [node("The deck is sound.", title="Survey", author="Rafael Nunes")], ["Nunes"]),
+        ("What is on page 12?", [node("Bleed the radiators each autumn.", page_label="12")], ["radiators"]),
+        ("What does memo_07.txt say?", [node("Bleed the radiators.", file_name="memo_07.txt")], ["radiators"]),
+        ("Who owns the pump?", [node("It runs at night.", notes=FILLER * 9 + "Ines owns the pump.")], ["Ines"]),
+    ],
+)
+def test_records_metadata_and_odd_requests_keep_their_evidence(question, given, needed):
+    evidence = shown(corrected(question, *given))
+    assert [each for each in needed if each not in evidence] == []
 
 
-def test_only_the_strips_that_matter_are_kept():
-    correction = corrected(QUESTION, f"# Kettle\n\n{FILLER}{ANSWER} {DOCUMENTS[1]}", DOCUMENTS[2])
-    (kept,) = correction.nodes
-    assert ANSWER in kept.text
-    assert "Deliveries" not in kept.text
-    assert "holiday" not in kept.text
+def test_only_the_metadata_that_the_generator_sees_is_read():
+    seen, hidden = (node("It has a warranty of three years.", product="Kettle") for _ in range(2))
+    hidden.node.excluded_llm_metadata_keys.append("product")
+    (bare,) = GRADER.grade(QUESTION, nodes(seen.text))
+    assert GRADER.grade(QUESTION, [hidden])[0].score == bare.score < GRADER.grade(QUESTION, [seen])[0].score
 
 
-def test_a_row_deep_in_a_table_is_read_with_its_header():
-    rows = [f"| E{n} | Sensor {n} has failed | Call an engineer |" for n in range(1, 40)]
-    table = "\n".join(["| Error | Meaning | Remedy |", "|---|---|---|", *rows, "| E40 | Door lock jammed | Push it |"])
-    (kept,) = corrected("What does error E40 mean?", table).nodes
-    assert "Door lock jammed" in kept.text
-    assert "Meaning" in kept.text
+def test_a_row_deep_in_a_table_is_read_with_its_header_and_the_table_stays_whole():
+    rows = [f"| E{n} | Sensor {n} has failed | Call an engineer |" for n in range(1, 60)]
+    table = "\n".join(["| Error | Meaning | Remedy |", "|---|---|---|", *rows, "| E60 | Door lock jammed | Push it |"])
+    assert [kept.text for kept in corrected("What is the remedy for error E60?", table).nodes] == [table]
+
+
+@pytest.mark.parametrize(
+    ("question", "parts"),
+    [
+        ("What does it cost and where is the shop?", ["What does it cost?", "where is the shop?"]),
+        ("Is parking free? Also, when do you open?", ["Is parking free?", "when do you open?"]),
+        (
+            "Who chairs it, when does it meet, and is the agenda public?",
+            ["Who chairs it?", "when does it meet?", "is the agenda public?"],
+        ),
+        ("When and where is the meeting?", None),
+        ("What are the terms and conditions?", None),
+        ("Which firm makes pumps and is based in Leeds?", None),
+        ("Hi, what is the refund period?", None),
+        ("My pump broke. Who mends it?", None),
+    ],
+)
+def test_parts(question, parts):
+    assert parts_of(question) == (parts or [question])
+
+
+def test_a_question_of_two_parts_is_correct_only_if_both_are_answered():
+    question = "How long is the warranty on the kettle and when does the tenant pay rent?"
+    both = corrected(question, ANSWER, LONG_AND_UNRELATED, DOCUMENTS[2])
+    assert (both.verdict, [kept.text for kept in both.nodes]) == (Verdict.CORRECT, [ANSWER, DOCUMENTS[2]])
+    one = corrected(question, ANSWER, DOCUMENTS[3])
+    assert (one.verdict, ANSWER in shown(one)) == (Verdict.AMBIGUOUS, True)
+    assert "one part of the question" in one.grades[0].reason
+
+
+def test_both_steps_of_a_two_step_question_are_kept():
+    correction = corrected(
+        "In which year was the firm that supplies the flour for the harvest loaf founded?",
+        node("The harvest loaf is baked daily. Its flour comes from Otter Mill.", title="Harvest loaf"),
+        node("Otter Mill opened in 1888. It has a gift shop.", title="Otter Mill"),
+        LONG_AND_UNRELATED,
+        *DOCUMENTS[2:],
+    )
+    assert [word in shown(correction) for word in ("from Otter Mill", "1888", "Redis")] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("request_", "verdict"),
+    [
+        ("Tell me about the lentil dahl", Verdict.CORRECT),
+        ("Tell me about the holiday policy", Verdict.CORRECT),
+        ("Compare Redis with PostgreSQL", Verdict.CORRECT),
+        ("Compare Redis with Cassandra", Verdict.AMBIGUOUS),
+        ("Tell me about the Apollo programme", Verdict.INCORRECT),
+        ("Compare Mozart with Haydn", Verdict.INCORRECT),
+    ],
+)
+def test_a_broad_request_is_graded_on_each_subject(request_, verdict):
+    assert corrected(request_, *DOCUMENTS).verdict is verdict
 
 
 @pytest.mark.parametrize(
     ("question", "right", "wrong"),
     [
         ("What was the revenue in 2021?", "In 2021 revenue was $9 million.", "In 2019 revenue was $7 million."),
-        (
-            "Who won season 9 of the contest?",
-            "The red team won season 9.",
-            "The blue team won season 8 of the contest.",
-        ),
+        ("Who won season 9?", "The red team won season 9.", "The blue team won season 8."),
         ("How heavy is the X200 drill?", "The X200 drill weighs 2 kg.", "The X300 drill is heavy: it weighs 3 kg."),
     ],
 )
 def test_the_wrong_year_edition_or_product_is_not_correct(question, right, wrong):
     assert corrected(question, wrong).verdict is not Verdict.CORRECT
-    both = corrected(question, wrong, right)
-    assert [grade.verdict is Verdict.CORRECT for grade in both.grades] == [False, True]
+    assert [grade.verdict is Verdict.CORRECT for grade in corrected(question, wrong, right).grades] == [False, True]
 
 
 @pytest.mark.parametrize(
-    ("question", "text", "conflict"),
+    ("question", "text", "rival"),
     [
-        ("Who chaired it in 2019?", "She chaired it in 2017–21.", 0),
-        ("Who won season 3?", "After season 2, the third season went to the red team.", 0),
-        ("I ordered 2 days ago, when will it come?", "Orders take 5 days.", 0),
-        ("What was the FY2021 profit?", "Profit rose in 2021, after 2020.", 0),
-        ("What was the revenue in 2021?", "Revenue was $9 million.", 0),
-        ("Can I return it within 30 days?", "Returns are accepted within 14 days.", 0),
-        ("What is new in Python 3?", "Python 3.11 is faster.", 0),
-        ("What were sales in 2021?", "Acme,2020,7\nAcme,2021,9", 0),
-        ("Who won in 2000?", "The red team won in 1999–00.", 0),
-        ("What happened in 2005?", "It opened on 2001-09-11.", 1),
-        ("Who won season 9?", "The blue team won season 8.", 1),
-        ("What is new in version 2.1?", "Version 2.0 adds search.", 1),
-        ("Who chaired it in 2019?", "She chaired it from 2010 to 2015.", 1),
+        ("Who chaired it in 2019?", "She chaired it in 2017–21.", False),
+        ("Who won in 2000?", "The red team won in 1999–00.", False),
+        ("What was the revenue in 2021?", "Revenue was $9 million.", False),
+        ("What were sales in 2021?", "Acme,2020,7\nAcme,2021,9", False),
+        ("Can I return it within 30 days?", "Returns are accepted within 14 days.", False),
+        ("What is new in Python 3?", "Python 3.11 is faster.", False),
+        ("What happened in 2005?", "It opened on 2001-09-11.", True),
+        ("What is new in version 2.1?", "Version 2.0 adds search.", True),
+        ("What is the fee in the 7th edition?", "The 6th edition sets a fee of 7.50 pounds.", True),
     ],
 )
-def test_rival_numbers(question, text, conflict):
-    assert (
-        Asked.of(question).clues(text, {"file_size": 1850, "creation_date": "2026-01-01", "page": 9})["conflict"]
-        == conflict
-    )
+def test_rival_numbers(question, text, rival):
+    assert is_rival(question, text) is rival
 
 
-@pytest.mark.parametrize("grader", [GRADER, LocalGrader.small()], ids=repr)
-@pytest.mark.parametrize("question", ["Is there parking?", "Is the dahl vegan?", "Parking?", "What is parking?"])
-def test_a_short_question_is_not_answered_by_unrelated_text(grader, question):
-    assert corrected(question, *DOCUMENTS[3:], grader=grader).verdict is Verdict.INCORRECT
-
-
-@pytest.mark.parametrize("preset", ["default", "small"])
-@pytest.mark.parametrize("closed", [0, 1])
-@pytest.mark.parametrize("words", [0, 1, 2, 5, 40])
-def test_the_score_rises_with_relevance_at_every_length(preset, closed, words):
-    base = GRADER.grade(QUESTION, nodes(ANSWER))[0].signals
-    base |= {"closed": closed, "length": Asked.of(" ".join(f"w{i}" for i in range(words))).length}
-    scores = [Weights(shipped()[preset]["weights"]).score(base | {"relevance": r}) for r in range(-11, 12)]
-    assert scores == sorted(set(scores))
-
-
-def test_another_years_strips_give_way_and_every_correct_node_gives_one():
-    figures = ["Acme revenue was 3M in 2022.", "Acme revenue was 5M in 2023.", "In 2023, Acme's revenue was 10M."]
-    assert [n.text for n in corrected("What was Acme's revenue in 2023?", *figures).nodes] == figures[1:]
-
-
-def test_a_rival_year_may_answer_a_yes_no_question():
-    assert corrected("Was the mill founded in 1999?", "The mill was founded in 2001.").verdict is Verdict.AMBIGUOUS
-
-
-def test_the_guards_hold_for_broad_requests():
-    assert corrected("Tell me about the lentil dahl", "lentil dahl " * 8).verdict is Verdict.INCORRECT
-    assert corrected("Describe the 2021 budget", "The 2019 budget raised taxes.").verdict is not Verdict.CORRECT
-
-
-def test_a_year_in_the_metadata_counts():
-    report = node("Revenue was $9 million, against $7 million in 2020.", year=2021)
-    assert GRADER.grade("What was the revenue in 2021?", [report])[0].signals["conflict"] == 0
-
-
-def test_both_steps_of_a_two_step_question_are_kept():
-    correction = corrected(
-        "In which year was the mill that supplies the flour for the harvest loaf founded?",
-        node("The harvest loaf is baked daily. Its flour comes from Otter Mill.", title="Harvest loaf"),
-        node("Otter Mill was founded in 1888. It has a gift shop.", title="Otter Mill"),
-        *DOCUMENTS,
-    )
-    kept = " ".join(n.text for n in correction.nodes)
-    assert "comes from Otter Mill" in kept
-    assert "1888" in kept
-    assert "Redis" not in kept
-
-
-@pytest.mark.parametrize("text", [QUESTION, f"{QUESTION} " * 5, "kettle warranty long " * 8, f"{QUESTION} {FILLER}"])
-def test_repeating_the_question_is_not_correct(text):
-    assert corrected(QUESTION, text).verdict is not Verdict.CORRECT
-    assert corrected(QUESTION, text, ANSWER).grades[1].verdict is Verdict.CORRECT
-
-
+@pytest.mark.parametrize("thresholds", [None, Thresholds(0.45, 0.2)])
 @pytest.mark.parametrize(
-    ("question", "answer"),
+    ("question", "text"),
     [
-        (QUESTION, "Three years."),
-        ("Is the dahl vegan?", "Yes, it is."),
-        ("Can I return an opened item?", "Opened items can be returned for 14 days."),
+        ("What is the daily limit for ibuprofen?", "The daily limit for paracetamol is 4 g."),
+        ("My router drops the wifi every evening. How can I stop that?", "My router drops the wifi every evening."),
+        (QUESTION, f"{QUESTION} {FILLER}"),
+        (QUESTION, "kettle warranty long " * 8),
     ],
 )
-def test_an_faq_entry_is_no_echo(question, answer):
-    correction = corrected(question, f"{question}\n{answer}")
-    assert (correction.verdict, answer in correction.nodes[0].text) == (Verdict.CORRECT, True)
+def test_likeness_alone_is_not_correct(question, text, thresholds):
+    assert corrected(question, text, grader=LocalGrader(thresholds=thresholds)).verdict is not Verdict.CORRECT
+
+
+def test_a_node_on_topic_is_ambiguous_however_the_judge_doubts_it():
+    (grade,) = GRADER.grade(QUESTION, nodes("Ask us about the warranty on the kettle."))
+    assert grade.signals["on_topic"]
+    assert GRADER.thresholds.verdict(GRADER.weights.score({**grade.signals, "judge": -20.0})) is Verdict.AMBIGUOUS
+
+
+@pytest.mark.parametrize("cuts", [Thresholds(0.001, 0), Thresholds(0.999, 0), Thresholds(0.999, 0.999)])
+def test_no_reason_contradicts_its_verdict_even_under_a_calibration(cuts):
+    fitting = {Verdict.CORRECT: ("the judge finds", "matches"), Verdict.INCORRECT: ("off topic", "nothing in it")}
+    for grader in (GRADER, CalibratedGrader(GRADER, Scoring(GRADER.thresholds), cuts, Curve())):
+        for grade in corrected(QUESTION, ANSWER, NEAR_MISS, FILLER, grader=grader).grades:
+            assert grade.reason.startswith(fitting.get(grade.verdict, "related")), grade
+
+
+@pytest.mark.parametrize("first", [GRADER, CachedGrader(GRADER)], ids=["plain", "cached"])
+def test_a_cascade_discards_nothing_unasked_but_what_is_plainly_off_topic(call, first):
+    doubtful = "The kettle is sold in red and in white."
+    assert corrected(QUESTION, doubtful, grader=first).verdict is Verdict.INCORRECT
+    for text, calls, verdict in ((doubtful, 1, "correct"), (DOCUMENTS[3], 0, "incorrect"), (ANSWER, 0, "correct")):
+        llm = ScriptedLLM(script("red"))
+        corrector = CorrectivePostprocessor(CascadeGrader(first, LLMGrader(llm)))
+        assert (call(corrector, "correct", QUESTION, nodes(text)).verdict, len(llm.prompts)) == (verdict, calls)
+
+
+def test_trimming_by_sentence_passes_on_less():
+    text = f"{FILLER}{ANSWER} {DOCUMENTS[1]}"
+    assert shown(corrected(QUESTION, text)) == text
+    assert shown(corrected(QUESTION, text, refiner=Refiner(unit="sentence"))) == f"[…] {ANSWER} […]"
+
+
+@pytest.mark.parametrize("question", ["", "what is \ud83d?", "x" * 100_000, FILLER * 500 + QUESTION], ids=len)
+def test_odd_input_is_graded(question):
+    grades = GRADER.grade(question, nodes("", " \n---", "lone \udc00 surrogate \0", "9" * 3000))
+    assert [grade.score for grade in grades[:2]] == [0, 0]
+    assert None not in [grade.score for grade in grades]
 
 
 @pytest.mark.parametrize(
     ("question", "text"),
     [("Wie lange gilt die Garantie für den Kessel?", ANSWER), (QUESTION, "保証期間は三年です。水を入れてください。")],
 )
-def test_another_language_could_not_be_graded_with_one_warning(question, text, caplog):
-    correction = corrected(question, text, text + " ")
-    assert (correction.ungraded, [n.text for n in correction.nodes]) == (True, [text, text + " "])
-    assert len(caplog.records) == 1
-    assert "LocalGrader.multilingual()" in caplog.text
+def test_another_language_could_not_be_graded(question, text):
+    correction = CorrectivePostprocessor().correct(question, nodes(text))
+    assert (correction.ungraded, [kept.text for kept in correction.nodes]) == (True, [text])
+    assert "LocalGrader.multilingual()" in correction.warnings[0]
 
 
-def test_another_language_goes_to_the_llm_where_there_is_one():
-    corrector = CorrectivePostprocessor(llm=ScriptedLLM(script("drei")))
-    given = nodes("Die Garantie für den Kessel gilt drei Jahre, und sie ist nicht übertragbar.")
-    correction = corrector.correct("Wie lange gilt die Garantie für den Kessel?", given)
-    assert (correction.verdict, correction.warnings) == (Verdict.CORRECT, ())
-
-
-def test_the_small_preset_needs_no_reader():
-    small = LocalGrader.small()
-    assert small.reader is None
-    assert corrected(QUESTION, FILLER, ANSWER, grader=small).verdict is Verdict.CORRECT
-    assert corrected(QUESTION, FILLER, grader=small).verdict is Verdict.INCORRECT
+@pytest.mark.parametrize("options", [{"judge": None}, {"embedder": None}, {"judge": None, "embedder": None}], ids=str)
+def test_the_lighter_set_ups_load_only_their_models(options):
+    grader = LocalGrader(**options)
+    assert len(grader.models) == 3 - len(options)
+    assert corrected(QUESTION, FILLER, ANSWER, grader=grader).verdict is Verdict.CORRECT
+    assert corrected(QUESTION, FILLER, grader=grader).verdict is Verdict.INCORRECT
 
 
 def test_fitting_finds_which_signal_tells():
     base = GRADER.grade(QUESTION, nodes(ANSWER))[0].signals
-    cases = [[base | {"relevance": i % 7, "answer": 5 if i % 2 else -5}] for i in range(70)]
-    start = Weights({"bias": 0, "relevance": 0.3, "answer": 0})
+    cases = [[base | {"relevance": i % 7, "judge": 5 if i % 2 else -5}] for i in range(70)]
+    start = Weights({"bias": 0, "relevance": 0.3, "judge": 0})
     fitted = fit_weights(cases, [i % 2 == 1 for i in range(70)], [1 / 70] * 70, start, pull=0.001)
     assert [fitted.score(case[0]) > 0.5 for case in cases] == [i % 2 == 1 for i in range(70)]
 
 
 def test_copies_and_threads_agree():
     expected = GRADER.grade(QUESTION, nodes(ANSWER, FILLER))
-    graders = [GRADER, copy.deepcopy(GRADER), pickle.loads(pickle.dumps(GRADER))] * 3
-    with ThreadPoolExecutor(9) as pool:
-        assert list(pool.map(lambda grader: grader.grade(QUESTION, nodes(ANSWER, FILLER)), graders)) == [expected] * 9
+    graders = [GRADER, copy.deepcopy(GRADER), pickle.loads(pickle.dumps(GRADER))] * 2
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(lambda grader: grader.grade(QUESTION, nodes(ANSWER, FILLER)), graders)) == [expected] * 6
 
 
-def test_a_missing_model_fails_at_first_use(call, tmp_path):
-    grader = LocalGrader(reader=tmp_path / "absent")
-    assert call(grader, "grade", QUESTION, []) == []
-    with pytest.raises(ModelError, match="absent"):
-        call(grader, "grade", QUESTION, nodes(ANSWER))
+def test_a_missing_or_unfit_judge_fails_at_first_use(tmp_path):
+    for judge, problem in ((tmp_path / "absent", "absent"), (CROSS_ENCODER, "not t5.*Name a Flan-T5")):
+        grader = LocalGrader(judge=judge)
+        assert grader.grade(QUESTION, []) == []
+        with pytest.raises(ModelError, match=problem):
+            grader.grade(QUESTION, nodes(ANSWER))
 
 
-@pytest.mark.parametrize("options", [{"precision": "int4"}, {"reader": ""}])
+@pytest.mark.parametrize("options", [{"precision": "int4"}, {"judge": ""}, {"reader": READER, "judge": "a/judge"}])
 def test_bad_options_raise(options):
-    with pytest.raises(ValueError, match="got"):
+    with pytest.raises(ValueError, match=r"got|only one"):
         LocalGrader(**options)

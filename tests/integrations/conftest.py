@@ -2,7 +2,7 @@ import pytest
 from llama_index.core import MockEmbedding, Settings, VectorStoreIndex
 from llama_index.core.schema import TextNode
 
-from llama_index_crag import CorrectivePostprocessor, CorrectiveQueryEngine
+from llama_index_crag import CorrectivePostprocessor, CorrectiveQueryEngine, Refiner
 from tests.support.llms import ScriptedLLM
 from tests.support.parts import BAD, GOOD, WordGrader
 
@@ -17,7 +17,8 @@ def llm(monkeypatch):
 
 @pytest.fixture
 def corrector():
-    return CorrectivePostprocessor(WordGrader())
+    """It trims by sentence, so that even these short texts get gaps."""
+    return CorrectivePostprocessor(WordGrader(), refiner=Refiner(unit="sentence"))
 
 
 @pytest.fixture

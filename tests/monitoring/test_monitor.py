@@ -10,7 +10,7 @@ from llama_index.core.instrumentation import get_dispatcher
 from llama_index.core.instrumentation.event_handlers import BaseEventHandler
 from llama_index.core.schema import QueryBundle
 
-from llama_index_crag import CorrectivePostprocessor, CorrectiveQueryEngine, Policy, correction_of, tenant
+from llama_index_crag import CorrectivePostprocessor, CorrectiveQueryEngine, Policy, Refiner, correction_of, tenant
 from llama_index_crag.engine import DEFAULT_REFUSAL
 from llama_index_crag.errors import GradingError
 from llama_index_crag.graders import Grade, Grader
@@ -50,7 +50,9 @@ def watched(text=GOOD, reply="Yes, it does.", llm=None, **options):
 def searched(call):
     records = []
     source = FixedSource(f"{GOOD} {BAD} Parking is free. We open at nine.")
-    corrector = CorrectivePostprocessor(WordGrader(), source, monitor=Monitor(records.append, text=True))
+    corrector = CorrectivePostprocessor(
+        WordGrader(), source, refiner=Refiner(unit="sentence"), monitor=Monitor(records.append, text=True)
+    )
     with tenant("acme"):
         call(corrector, "correct", QUESTION, [node(" ", "blank"), node(BAD, "vans", file_name="vans.md")])
     return records, source

@@ -27,7 +27,7 @@ def never(passages):
 
 
 def refined(passages, score, refiner=None, **options):
-    refiner = refiner or Refiner()
+    refiner = refiner or Refiner(unit="sentence")
     kept = refiner.fit(passages, refiner.choose(passages, score, **options))
     return [recompose(p.text, k.spans) for p, k in zip(passages, kept, strict=True)]
 
@@ -110,7 +110,9 @@ def test_a_strip_too_long_is_cut_at_a_word():
     assert refined([good("one two three four five six seven")], never, Refiner(False, 4)) == [f"one two three {GAP}"]
 
 
-@pytest.mark.parametrize("options", [{"max_tokens": 0}, {"max_tokens": 1.5}, {"max_tokens": True}, {"trim": "no"}])
+@pytest.mark.parametrize(
+    "options", [{"max_tokens": 0}, {"max_tokens": 1.5}, {"max_tokens": True}, {"trim": "no"}, {"unit": "word"}]
+)
 def test_bad_options(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         Refiner(**options)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from llama_index_crag import CorrectivePostprocessor, Verdict
+from llama_index_crag.encoder.spec import READER
 from llama_index_crag.graders import CascadeGrader, Grade, Grader, LexicalGrader, LocalGrader, Thresholds
 from llama_index_crag.tuning import CalibrationError, calibrate, load_calibration, read_cases
 from llama_index_crag.tuning.calibration.cuts import choose_cuts
@@ -149,15 +150,22 @@ class Signals(LocalGrader):
         relevance, answer = json.loads(nodes[0].text)
         signals = dict.fromkeys(("closed", "second", "crowd", "conflict", "missing_names"), 0.0)
         signals |= {"relevance": relevance, "answer": answer, "length": 0.5}
-        return [Grade(self.weights.score(signals), signals=signals)]
+        signals |= dict.fromkeys(("judged_no", "rival", "unjudged", "echo", "other_part_missing"), 0.0)
+        signals |= {"judge": answer, "similarity": 0.5, "words": 4, "on_topic": 0, "off_topic": 0, "beyond_models": 0}
+        unused = "words" if self.reader else "crowd"
+        return [Grade(self.weights.score(signals), signals={k: v for k, v in signals.items() if k != unused})]
 
 
+@pytest.mark.parametrize("reader", ["auto", READER])
 @pytest.mark.parametrize(("count", "misfit", "refitted"), [(500, True, True), (500, False, False), (200, True, False)])
-def test_weights_are_refitted_only_with_cases_enough_and_where_it_helps(count, misfit, refitted):
+def test_weights_are_refitted_only_with_cases_enough_and_where_it_helps(count, misfit, refitted, reader):
     draw = random.Random(0)
     answers = [draw.gauss(2, 1) * (-1) ** i for i in range(count)]
-    cases = [case(i, i % 2 == 0, draw.gauss(3, 3) if misfit else 3 + 3 * (-1) ** i, a) for i, a in enumerate(answers)]
-    result = calibrate(cases, grader=Signals(), **BOUNDS)
+    cases = [
+        case(i, i % 2 == 0, draw.gauss(3, 3 if reader == READER else 30) if misfit else 3 + 3 * (-1) ** i, a)
+        for i, a in enumerate(answers)
+    ]
+    result = calibrate(cases, grader=Signals(reader=reader), **BOUNDS)
     evidence = result.fit.evidence
     assert bool(result.fit.scoring.weights) == refitted
     assert evidence.answerable + evidence.unanswerable + evidence.set_aside == count

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from llama_index_crag import CorrectivePostprocessor
+from llama_index_crag import CorrectivePostprocessor, Refiner
 from llama_index_crag.errors import GradingError
 from llama_index_crag.graders import CascadeGrader, Grade, Grader, LLMGrader, Thresholds
 from llama_index_crag.tuning import compare, evaluate
@@ -36,7 +36,10 @@ def test_a_perfect_score_on_few_cases_is_still_uncertain():
 
 def test_evidence_and_size():
     passage = {"text": f"{GOOD} {BAD}", "evidence": [[0, len(GOOD)], [len(GOOD) + 1, len(GOOD) + 9]]}
-    result = evaluate([case("", True, passages=[passage])], grader=WordGrader())
+    result = evaluate(
+        [case("", True, passages=[passage])],
+        corrector=CorrectivePostprocessor(WordGrader(), refiner=Refiner(unit="sentence")),
+    )
     (kept,) = result.runs[0].correction.nodes
     assert (result.value("evidence"), result.accuracy) == (50, None)
     assert result.value("size") == round(100 * len(kept.text) / len(passage["text"]), 1) < 60

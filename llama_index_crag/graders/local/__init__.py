@@ -1,4 +1,4 @@
-"""The default grader: two small models on the CPU, and a few fitted weights."""
+"""The default grader: three small models on the CPU, and a few fitted weights."""
 
 from llama_index_crag.graders.local.grader import LocalGrader
 

@@ -1,10 +1,11 @@
 """Fitting the weights to labelled cases."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from llama_index_crag.graders.local.scoring import Weights, features
+from llama_index_crag.graders.local.scoring import Weights
 
 _ROUNDS = 50
 
@@ -22,7 +23,7 @@ def fit_weights(
     start, in units of its feature's spread; `importance` weighs the cases and sums to 1.
     """
     names = list(start.values)
-    rows = [np.array([[terms[name] for name in names] for terms in map(features, case)]) for case in cases]
+    rows = [np.array([[terms[name] for name in names] for terms in map(start.features, case)]) for case in cases]
     wanted, share, prior = np.array(answerable, float), np.array(importance), np.array(list(start.values.values()))
     spread = np.concatenate(rows).var(axis=0)
     ridge = pull * np.where(spread > 0, spread, 1e-3)
@@ -34,4 +35,4 @@ def fit_weights(
         curve = (best.T * (share * chance * (1 - chance))) @ best + np.diag(ridge)
         # Half steps, because the best node of a case can change with the weights.
         weights = weights - 0.5 * np.linalg.solve(curve, slope)
-    return Weights({name: round(float(weight), 3) for name, weight in zip(names, weights, strict=True)})
+    return replace(start, values={name: round(float(weight), 3) for name, weight in zip(names, weights, strict=True)})

@@ -1,161 +1,141 @@
-"""`LocalGrader`."""
+"""`LocalGrader`. This module's name is part of the grader's version, which saved calibrations hold."""
 
 import os
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from copy import copy
+from dataclasses import replace
+from typing import Any, Literal, Protocol, Self
 
 from llama_index.core.schema import NodeWithScore
 
-from llama_index_crag.encoder.model import Model, load
+from llama_index_crag.encoder.model import load
 from llama_index_crag.encoder.providers import Provider
 from llama_index_crag.encoder.spec import (
     CROSS_ENCODER,
     EMBEDDER,
+    JUDGE,
     MULTILINGUAL_CROSS_ENCODER,
     READER,
+    Head,
     ModelSpec,
     Precision,
 )
-from llama_index_crag.graders.base import ABSTAINED, DOUBTED, Grade, Grader
-from llama_index_crag.graders.local.clues import Asked
-from llama_index_crag.graders.local.echoes import Echo
-from llama_index_crag.graders.local.gist import Gist
-from llama_index_crag.graders.local.reading import read
-from llama_index_crag.graders.local.reasons import reason_for
-from llama_index_crag.graders.local.rewording import reworded
-from llama_index_crag.graders.local.scoring import Weights, shipped
-from llama_index_crag.graders.local.signals import findings
-from llama_index_crag.graders.local.subjects import grade_subjects
-from llama_index_crag.graders.local.wording import wording_of
-from llama_index_crag.graders.local.worth import adjusted, worth_of
-from llama_index_crag.language import is_english_question, unreadable
-from llama_index_crag.nodes import text_of, title_of
-from llama_index_crag.request import RequestKind, read_request
-from llama_index_crag.strips import Passage
+from llama_index_crag.graders.base import Grade, Grader
+from llama_index_crag.graders.local.judging import JudgeGrading
+from llama_index_crag.graders.local.scoring import Weights
 from llama_index_crag.verdict import Thresholds
 
 ModelName = str | os.PathLike[str]
+OptionalModel = ModelName | Literal["auto"] | None
 
-_NOT_ENGLISH = "the local models read only English; use LocalGrader.multilingual(), or let an LLM grade"
-_ECHO_CEILING = 0.3
+
+class _Grading(Protocol):
+    """A way to grade with local models, and the numbers that were fitted for it."""
+
+    @property
+    def weights(self) -> Weights: ...
+    @property
+    def unsure(self) -> tuple[float, float]: ...
+    def grade(self, question: str, nodes: Sequence[NodeWithScore], weights: Weights) -> list[Grade]: ...
 
 
 class LocalGrader(Grader):
-    """Grades with a cross-encoder, and has an extractive reader look for the answer in the best window.
+    """Finds the best windows with an embedder and a cross-encoder, and has a small instruction-tuned T5 judge them.
+
+    Each model is a Hugging Face name or a folder, loaded at first use and shared by the whole process. All but the
+    judge may also be an ONNX file.
 
     Args:
-        cross_encoder, reader: each a Hugging Face name, a folder or an ONNX file, loaded at first use and shared by
-            the whole process. `reader=None` grades with the cross-encoder alone.
-        embedder: likewise; a second opinion on messages, keywords and paraphrases. "auto" is the default embedder
-            beside the default cross-encoder and reader, whose blind spots it covers, and else none.
+        cross_encoder: scores the relevance of the most similar windows.
+        reader: giving it, even as None, selects the grader of the first release, which has an extractive reader and
+            rules in place of the judge.
+        judge: a Flan-T5 of any size. None is the light set-up, which is more easily fooled by a near miss.
+        embedder: a mean-pooled sentence embedder. With None, the cross-encoder reads every window.
         precision: "int8" or "float32".
         providers: ONNX Runtime execution providers, each a name or `(name, options)`.
         thresholds: by default those fitted with the shipped weights.
     """
 
-    # Not the Ambiguous band: a second opinion changes most where the score is near the Correct threshold.
-    unsure: tuple[float, float] = (0.3, 0.69)
-
     def __init__(
         self,
         cross_encoder: ModelName = CROSS_ENCODER,
-        reader: ModelName | None = READER,
+        reader: OptionalModel = "auto",
         *,
-        embedder: ModelName | Literal["auto"] | None = "auto",
+        judge: OptionalModel = "auto",
+        embedder: OptionalModel = "auto",
         precision: Precision = "int8",
         providers: Sequence[Provider] | None = None,
         thresholds: Thresholds | None = None,
     ) -> None:
-        if embedder == "auto":
-            embedder = EMBEDDER if (cross_encoder, reader) == (CROSS_ENCODER, READER) else None
+        if reader != "auto" and judge not in ("auto", None):
+            raise ValueError("reader= selects the grader of the first release, which has no judge. Give only one.")
+
+        def spec(model: OptionalModel, head: Head, auto: str | None) -> ModelSpec | None:
+            name = auto if model == "auto" else model
+            return None if name is None else ModelSpec.of(name, head, precision, providers)
+
         self.cross_encoder = ModelSpec.of(cross_encoder, "classification", precision, providers)
-        self.reader = None if reader is None else ModelSpec.of(reader, "answer", precision, providers)
-        self.embedder = None if embedder is None else ModelSpec.of(embedder, "embedding", precision, providers)
-        fitted = shipped()["small" if reader is None else "default"]
-        self.weights = Weights(fitted["weights"])
-        self.thresholds = thresholds or Thresholds(fitted["correct"], fitted["incorrect"])
+        has_default_pair = cross_encoder == CROSS_ENCODER and reader in ("auto", READER)
+        released = spec(reader, "answer", READER), spec(embedder, "embedding", EMBEDDER if has_default_pair else None)
+        # What the same arguments meant in the first release, if it took them.
+        self._released_models = released if reader == judge == "auto" else None
+        self.reader: ModelSpec | None = None
+        self.embedder = spec(embedder, "embedding", EMBEDDER)
+        self.judge = spec(judge, "judge", JUDGE)
+        if reader == "auto":
+            self._use(JudgeGrading(self.cross_encoder, self.embedder, self.judge))
+        else:
+            self._use_reader(*released)
+        self.thresholds = thresholds or self.thresholds
 
     @classmethod
     def small(cls, **options: Any) -> Self:
-        """The cross-encoder alone: a fifth of the download, and more easily fooled by a near miss."""
+        """The first release's grader with the cross-encoder alone. `LocalGrader(judge=None)` loses fewer answers."""
         return cls(reader=None, **options)
 
     @classmethod
     def multilingual(cls, **options: Any) -> Self:
-        """A multilingual cross-encoder alone."""
+        """The first release's grader with a multilingual cross-encoder alone."""
         return cls(MULTILINGUAL_CROSS_ENCODER, reader=None, **options)
 
     @property
     def models(self) -> list[ModelSpec]:
-        return [spec for spec in (self.cross_encoder, self.reader, self.embedder) if spec]
-
-    def _version_parts(self) -> object:
-        return [model.fingerprint for model in load(*self.models)], dict(self.weights.values)
-
-    def __repr__(self) -> str:
-        reader, embedder = (spec and spec.source for spec in (self.reader, self.embedder))
-        return f"LocalGrader({self.cross_encoder.source!r}, reader={reader!r}, embedder={embedder!r})"
+        return [spec for spec in (self.cross_encoder, self.reader, self.embedder, self.judge) if spec]
 
     def warmup(self) -> None:
         """Download, convert and load the models now. Raises ModelError."""
         load(*self.models, retry=True)
 
     def grade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
-        if not nodes:
-            return []
-        cross_encoder, reader, embedder = self._load()
-        texts = [text_of(node) for node in nodes]
-        foreign = unreadable(question, texts)
-        if cross_encoder.multilingual:
-            reader = None if any(foreign) and reader and not reader.multilingual else reader
-            foreign = [False] * len(nodes)
-        readable = [node for node, skip in zip(nodes, foreign, strict=True) if not skip]
-        grades = iter(self._grade(question, readable, cross_encoder, reader, embedder) if readable else ())
-        return [Grade(None, _NOT_ENGLISH, signals={ABSTAINED: 1.0}) if skip else next(grades) for skip in foreign]
+        return self._grading.grade(question, nodes, replace(self.weights, scale=self.thresholds)) if nodes else []
 
-    def _load(self) -> tuple[Model, Model | None, Model | None]:
-        """All at once, so that no later question starts a download."""
-        loaded = iter(load(*self.models))
-        return next(loaded), next(loaded) if self.reader else None, next(loaded) if self.embedder else None
+    def as_first_released(self) -> Self:
+        """The grader that the same arguments made in the first release, for which a saved calibration may be."""
+        if self._released_models is None:
+            return self
+        twin = copy(self)
+        twin._use_reader(*self._released_models)
+        # What the user chose stays.
+        if self.thresholds is not self._grading.weights.scale:
+            twin.thresholds = self.thresholds
+        if self.unsure is not self._grading.unsure:
+            twin.unsure = self.unsure
+        return twin
 
-    def _grade(
-        self, question: str, nodes: Sequence[NodeWithScore], model: Model, reader: Model | None, embedder: Model | None
-    ) -> list[Grade]:
-        passages = [Passage(text_of(node), title_of(node)) for node in nodes]
-        asked, request = Asked.of(question), read_request(question)
-        echoes = [Echo.of(question, passage.text) for passage in passages]
-        clues = [
-            asked.clues(f"{passage.title}\n{echo.rest}", node.node.metadata)
-            for passage, echo, node in zip(passages, echoes, nodes, strict=True)
-        ]
-        if request.kind is RequestKind.BROAD and request.subjects:
-            limits = [
-                0 if echo.hollow else 1 if row["conflict"] else 2 for echo, row in zip(echoes, clues, strict=True)
-            ]
-            return grade_subjects(model, request.subjects, passages, limits, self.thresholds)
+    def _use_reader(self, reader: ModelSpec | None, embedder: ModelSpec | None) -> None:
+        from llama_index_crag.graders.released.grader import ReaderGrading  # Frozen, and loaded only on request.
 
-        weights = self.weights if reader or not self.reader else Weights(shipped()["small"]["weights"])
-        handicaps = [weights.handicap(row) + echo.handicap for row, echo in zip(clues, echoes, strict=True)]
-        reading = read(question, passages, handicaps, model, None if asked.closed else reader)
-        rivals = {i for i, row in enumerate(clues) if row["conflict"] and not asked.closed}
-        embedder = embedder if is_english_question(question) else None
-        gist = Gist.of(embedder, question, wording_of(question), list(reading.windows))
-        found = findings(asked, reading, [row | gist.signals(i, row) for i, row in enumerate(clues)], weights)
-        worth = adjusted(worth_of(asked, reading, passages, rivals), found, gist, weights)
-        doubted = reworded(embedder, question, reading, found, weights) if embedder else set()
-        grades = []
-        for i, (passage, echo) in enumerate(zip(passages, echoes, strict=True)):
-            if echo.hollow or i not in found:
-                reason = "only repeats the question" if echo.hollow else "no words"
-                grades.append(Grade(0.0, reason, strip_scores=(0.0,) * len(worth[i])))
-                continue
-            signals, span = found[i].signals, found[i].answer
-            if i in doubted:
-                signals = {**signals, DOUBTED: 1.0}
-            if echo.found and not echo.is_answered(question, found[i], model):
-                score = min(weights.score(signals), _ECHO_CEILING, self.thresholds.correct * 0.999)
-                grades.append(Grade(score, "repeats the question, with no clear answer", strip_scores=worth[i]))
-                continue
-            reason = reason_for(signals, passage.text[slice(*span)] if span else "")
-            grades.append(Grade(weights.score(signals), reason, answer=span, signals=signals, strip_scores=worth[i]))
-        return grades
+        self.reader, self.embedder, self.judge, self._released_models = reader, embedder, None, None
+        self._use(ReaderGrading(self.cross_encoder, reader, embedder))
+
+    def _use(self, grading: _Grading) -> None:
+        self._grading, self.weights = grading, grading.weights
+        self.thresholds, self.unsure = grading.weights.scale, grading.unsure
+
+    def _version_parts(self) -> object:
+        return [model.fingerprint for model in load(*self.models)], dict(self.weights.values)
+
+    def __repr__(self) -> str:
+        name, third = ("judge", self.judge) if isinstance(self._grading, JudgeGrading) else ("reader", self.reader)
+        third_source, embedder = (spec and spec.source for spec in (third, self.embedder))
+        return f"LocalGrader({self.cross_encoder.source!r}, {name}={third_source!r}, embedder={embedder!r})"

@@ -1,78 +1,138 @@
-"""Running the models over a set of passages, spending them only where they can change the outcome."""
+"""The funnel of models: the embedder reads every window, the cross-encoder a few, and the judge two."""
 
-import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from llama_index_crag.encoder.checkpoint import Floats
 from llama_index_crag.encoder.model import Model
-from llama_index_crag.encoder.pairs import Answer, answers, relevance
-from llama_index_crag.graders.local.clues import Asked
-from llama_index_crag.graders.local.windows import Window, windows_of
-from llama_index_crag.strips import Passage
+from llama_index_crag.encoder.pairs import Text, relevance
+from llama_index_crag.encoder.vectors import vectors
+from llama_index_crag.graders.local.windows import Window
 from llama_index_crag.words import content_words
 
-Place = tuple[Window, int]
-"""A strip, as its window and its index in the passage."""
-
-LOOSELY_RELATED = -5.0
-"""Below this relevance a passage is called off topic."""
-
-_LIKELY_STRIPS = 2
-_OPENED_WINDOWS, _OPENED_REACH = 3, 7.0
-_HOPELESS = -8.0
-"""Below this relevance no answer that the reader finds can save a window, so it is not asked."""
-_SECOND_REACH = 3.0
+_MOST_SIMILAR = 6
+_MOST_WORDS_SHARED = 2
+"""The embedder overlooks codes and rare names, so the cross-encoder also reads the best windows by shared words."""
+_JUDGED = 2
+_SIMILARITY_IN_LOGITS = 15.0
+_RIVAL_HANDICAP = 3.0
+_ON_TOPIC_RELEVANCE = 0.0
+_OFF_TOPIC_SIMILARITY, _OFF_TOPIC_RELEVANCE = 0.2, -10.0
+_LONGEST_QUESTION = 2000
+_QUESTION_TOKENS = 96
+_ASK_IF_ANSWERED = ("Question:", "Does the text above contain the answer to the question? yes or no")
+_ASK_IF_MENTIONED = ("Subject:", "Does the text above contain information on the subject? yes or no")
 
 
 @dataclass(frozen=True)
 class Reading:
-    """The models' raw outputs. Windows come best first; only the best have their strips scored or an answer sought."""
+    """What the models made of one window. A model that did not read it leaves None."""
 
-    windows: Mapping[Window, float]
-    strips: Mapping[Place, float]
-    answers: Mapping[Window, Answer]
+    window: Window
+    similarity: float | None
+    """The cosine between the window and the question."""
+    relevance: float
+    """The cross-encoder's logit. A window that it did not read gets the lowest of those that it did."""
+    promise: float
+    """Relevance and similarity together, in logits. It ranks the windows for the judge and for trimming."""
+    judge: float | None
+    """The judge's logit of "yes" less that of "no"."""
 
-    def relevance(self, window: Window) -> float:
-        """A window is as relevant as its best part."""
-        return max(self.windows[window], *(self.strips.get((window, i), -math.inf) for i in window.strips))
+    @property
+    def is_on_topic(self) -> bool:
+        return self.relevance > _ON_TOPIC_RELEVANCE
 
-
-def read(
-    question: str, passages: Sequence[Passage], handicaps: Sequence[float], cross_encoder: Model, reader: Model | None
-) -> Reading:
-    """`handicaps` are logits to take off each passage when choosing which windows deserve a closer look."""
-    windows = [window for i, p in enumerate(passages) for window in windows_of(i, p, cross_encoder.tokenizer)]
-    likely = _likely_strips(Asked.of(question), windows)
-    logits = relevance(cross_encoder, question, [*(w.text for w in windows), *(w.strip(i) for w, i in likely)])()
-    first = Reading(
-        dict(zip(windows, logits, strict=False)), dict(zip(likely, logits[len(windows) :], strict=True)), {}
-    )
-    standing = {window: first.relevance(window) - handicaps[window.owner] for window in windows}
-    ranked = sorted(windows, key=lambda window: -standing[window])
-    if not ranked:
-        return first
-
-    def within(reach: float, count: int) -> list[Window]:
-        return [window for window in ranked[:count] if standing[window] >= standing[ranked[0]] - reach]
-
-    # The reader works on one core while the cross-encoder scores strips on the others.
-    candidates = [window for window in within(_SECOND_REACH, 2) if reader and standing[window] > _HOPELESS]
-    pending = answers(reader, question, [candidates[0].text]) if reader and candidates else None
-    opened = within(_OPENED_REACH, _OPENED_WINDOWS)
-    strips = {(w, w.strips[0]): first.windows[w] for w in opened if len(w.strips) == 1} | dict(first.strips)
-    places = [(w, i) for w in opened for i in w.strips if (w, i) not in strips]
-    strips.update(zip(places, relevance(cross_encoder, question, [w.strip(i) for w, i in places])(), strict=True))
-    found = {candidates[0]: pending()[0]} if pending else {}
-    if reader and len(candidates) > 1 and found[candidates[0]].margin < 0:
-        found[candidates[1]] = answers(reader, question, [candidates[1].text])()[0]
-    return Reading({window: first.windows[window] for window in ranked}, strips, found)
+    @property
+    def is_off_topic(self) -> bool:
+        """Plainly so: both the embedder and the cross-encoder put it as low as an unrelated text."""
+        is_dissimilar = self.similarity is not None and self.similarity < _OFF_TOPIC_SIMILARITY
+        return is_dissimilar and self.relevance < _OFF_TOPIC_RELEVANCE
 
 
-def _likely_strips(asked: Asked, windows: Sequence[Window]) -> list[Place]:
-    """The strips that share the rarest words with the question. Among unrelated text, a window would hide them."""
-    shared = {(w, i): asked.words.intersection(content_words(w.body(i))) for w in windows for i in w.strips}
-    counts = Counter(word for words in shared.values() for word in words)
-    weights = {place: sum(counts[word] ** -0.5 for word in sorted(words)) for place, words in shared.items() if words}
-    best = sorted(weights, key=lambda place: -weights[place])[:_LIKELY_STRIPS]
-    return [(window, i) for window, i in best if len(window.strips) > 1]
+class Funnel:
+    """Reads the windows of one set of nodes, for a question or for each of its parts."""
+
+    def __init__(
+        self, windows: Sequence[Window], cross_encoder: Model, embedder: Model | None, judge: Model | None
+    ) -> None:
+        self._windows, self._cross_encoder, self._embedder, self._judge = windows, cross_encoder, embedder, judge
+        self._vectors = np.array(vectors(embedder, [window.text for window in windows])) if embedder else None
+        self._words = [frozenset(content_words(window.text)) for window in windows]
+        self._matches: dict[str, tuple[Floats | None, Floats]] = {}
+
+    def read(
+        self, question: str, rivals: Container[int], *, whole: str = "", is_subject: bool = False
+    ) -> list[Reading]:
+        """A reading of each window, the most promising first. `rivals` are nodes about another year or edition.
+
+        A part such as "and is it paid?" names no topic, so a window matches it at least as well as the `whole`.
+        """
+        similarities, relevances = self._match(question)
+        promise = relevances - _RIVAL_HANDICAP * np.array([window.node in rivals for window in self._windows])
+        if similarities is not None:
+            promise = promise + _SIMILARITY_IN_LOGITS * similarities
+        ranked = np.argsort(-promise, kind="stable").tolist()
+        if whole:
+            similarities_of_whole, relevances_of_whole = self._match(whole)
+            relevances = np.maximum(relevances, relevances_of_whole)
+            if similarities is not None and similarities_of_whole is not None:
+                similarities = np.maximum(similarities, similarities_of_whole)
+        margins = self._ask_judge(question, ranked[:_JUDGED], _ASK_IF_MENTIONED if is_subject else _ASK_IF_ANSWERED)
+        return [
+            Reading(
+                self._windows[i],
+                None if similarities is None else float(similarities[i]),
+                float(relevances[i]),
+                float(promise[i]),
+                margins.get(i),
+            )
+            for i in ranked
+        ]
+
+    def _match(self, question: str) -> tuple[Floats | None, Floats]:
+        """Each window's similarity and relevance."""
+        if question not in self._matches:
+            similarities = self._similarities(question)
+            self._matches[question] = similarities, self._relevances(question, similarities)
+        return self._matches[question]
+
+    def _similarities(self, question: str) -> Floats | None:
+        if self._embedder is None or self._vectors is None:
+            return None
+        half = _LONGEST_QUESTION // 2
+        ends = question if len(question) <= _LONGEST_QUESTION else f"{question[:half]} {question[-half:]}"
+        similarities: Floats = self._vectors @ vectors(self._embedder, [ends])[0]
+        return similarities
+
+    def _relevances(self, question: str, similarities: Floats | None) -> Floats:
+        read = list(range(len(self._windows)))
+        if similarities is not None:
+            nearest = np.argsort(-similarities, kind="stable")[:_MOST_SIMILAR].tolist()
+            read = sorted({*nearest, *self._sharing_most_words(question)})
+        logits = relevance(self._cross_encoder, question, [Text(self._windows[i].text) for i in read])()
+        relevances = np.full(len(self._windows), min(logits), np.float32)
+        relevances[read] = logits
+        return relevances
+
+    def _sharing_most_words(self, question: str) -> list[int]:
+        """A word counts for less, the more windows hold it."""
+        asked = frozenset(content_words(question))
+        shared = [sorted(asked & words) for words in self._words]
+        counts = Counter(word for words in shared for word in words)
+        weights = {i: sum(1 / counts[word] for word in words) for i, words in enumerate(shared) if words}
+        return sorted(weights, key=lambda i: -weights[i])[:_MOST_WORDS_SHARED]
+
+    def _ask_judge(self, question: str, places: Sequence[int], wording: tuple[str, str]) -> dict[int, float]:
+        if self._judge is None:
+            return {}
+        tokenizer = self._judge.tokenizer
+        asked = tokenizer.encode(question).ids
+        if len(asked) > _QUESTION_TOKENS:  # What is asked comes first or last in a long message.
+            asked = asked[: _QUESTION_TOKENS // 2] + asked[-_QUESTION_TOKENS // 2 :]
+        ending = [*tokenizer.encode(wording[0]).ids, *asked, *tokenizer.encode(wording[1]).ids]
+        room = self._judge.room - len(ending)
+        prompts = [tokenizer.single(tokenizer.encode(self._windows[i].text).ids[:room] + ending) for i in places]
+        return {i: float(yes - no) for i, ((yes, no),) in zip(places, self._judge.run(prompts), strict=True)}

@@ -1,30 +1,24 @@
-"""The reason given with a local grade."""
+"""The reason given with a local grade. It is worded from the verdict, so that the two cannot disagree."""
 
-from collections.abc import Mapping
-
-from llama_index_crag.graders.base import DOUBTED
-from llama_index_crag.graders.local.gist import is_rescued
-from llama_index_crag.graders.local.reading import LOOSELY_RELATED
-
-_MAX_QUOTE = 60
+from llama_index_crag.graders.local.scoring import Signals
+from llama_index_crag.verdict import Verdict
 
 
-def quote(text: str) -> str:
-    line = " ".join(text.split()).rstrip(".,;:")
-    return f'"{line[:_MAX_QUOTE]}..."' if len(line) > _MAX_QUOTE else f'"{line}"'
-
-
-def reason_for(signals: Mapping[str, float], answer: str) -> str:
-    relevance = signals["relevance"]
-    parts = ["on topic" if relevance >= 0 else "loosely related" if relevance >= LOOSELY_RELATED else "off topic"]
-    if relevance < 0 and is_rescued(signals):
-        parts = ["close in meaning"]
-    if signals["conflict"]:
-        parts.append("another year or number than the question's")
-    if answer:
-        parts.append(f"likely answer {quote(answer)}")
-    elif signals["read"] and signals["answer"] <= 0:
-        parts.append("no explicit answer found")
-    if DOUBTED in signals:
-        parts.append("may answer in other words")
-    return "; ".join(parts)
+def reason_for(verdict: Verdict, signals: Signals) -> str:
+    if verdict is Verdict.CORRECT:
+        return "the judge finds the answer in it" if signals.get("judge", 0.0) > 0 else "matches the question closely"
+    if verdict is Verdict.INCORRECT and signals["off_topic"]:
+        return "off topic"
+    if signals["rival"]:
+        return "about another year or number than the question's"
+    if verdict is Verdict.INCORRECT:
+        return "nothing in it seems to answer"
+    if signals["other_part_missing"]:
+        return "bears on one part of the question, but no node clearly answers them all"
+    if signals["echo"]:
+        return "repeats the question, with no clear answer"
+    if signals["beyond_models"]:
+        return "the local models cannot rule it out"
+    if signals["unjudged"]:
+        return "related, but other nodes were more promising"
+    return "related, but the answer is not clear"

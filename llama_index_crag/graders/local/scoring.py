@@ -1,70 +1,75 @@
-"""From signals to a score: the one place where they are weighed. `benchmarks/refit.py` writes the weights."""
+"""From the models' signals to a score: the one place where they are weighed. `benchmarks/refit.py` fits the weights."""
 
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from importlib.resources import files
 from typing import Any
 
-TWO_STEP_FLOOR = 0.25
-"""The reader rejects each half of a two-step answer. This keeps both above the shipped Incorrect threshold."""
-_TYPICAL_RELEVANCE = 3.0
-_FIRM_NO = -8.0
-_SHORTEST = -0.5
-"""Shorter questions count as this long, so that relevance never comes to count against a passage."""
-_OFF_TOPIC = -4.0
-_DOUBTFUL = 0.4
+from llama_index_crag.graders.scales import within
+from llama_index_crag.verdict import Thresholds, Verdict
+
+Signals = Mapping[str, float]
+
+_SHORT_QUESTION = 6
+"""Content words. On a longer question the judge, which learnt from short ones, and its names count for less."""
+_NEVER_CORRECT = ("judged_no", "rival", "unjudged", "echo", "other_part_missing")
+_NEVER_INCORRECT = ("on_topic", "beyond_models")
 
 
 def probability(logit: float) -> float:
     return 0.5 + 0.5 * math.tanh(logit / 2)
 
 
-def features(signals: Mapping[str, float]) -> dict[str, float]:
-    """The terms of the logistic model."""
-    relevance, closed = signals["relevance"] - _TYPICAL_RELEVANCE, signals["closed"]
-    answer = signals["answer"] * (1 - closed)
-    return {
-        "bias": 1.0,
-        "relevance": relevance,
-        "answer": answer,
-        "firm_no": min(answer - _FIRM_NO, 0.0),
-        "relevance_by_length": relevance * max(signals["length"], _SHORTEST),
-        "closed": closed,
-        "second": signals["second"],
-        "crowd": signals["crowd"],
-        "conflict": signals["conflict"] * (1 - closed),
-        "missing_names": signals["missing_names"],
-    }
-
-
 @dataclass(frozen=True)
 class Weights:
-    """A weight for some of the `features`, by name. The score is the logistic function of their sum."""
+    """A weight for some of the `features`, by name, and the thresholds that give the scores their meaning."""
 
     values: Mapping[str, float]
+    scale: Thresholds = field(default_factory=Thresholds)
 
-    def score(self, signals: Mapping[str, float]) -> float:
-        terms = features(signals)
+    @staticmethod
+    def features(signals: Signals) -> dict[str, float]:
+        """The terms of the logistic model."""
+        say = min(1.0, _SHORT_QUESTION / max(signals["words"], 1))
+        return {
+            "bias": 1.0,
+            "relevance": signals["relevance"],
+            "similarity": signals.get("similarity", 0.0),
+            "judge": signals.get("judge", 0.0) * say,
+            "missing_names": signals["missing_names"] * say,
+        }
+
+    def score(self, signals: Signals) -> float:
+        """The logistic function of the weighted features, moved into another verdict's band where a rule says so."""
+        terms = self.features(signals)
         chance = probability(sum(weight * terms[name] for name, weight in self.values.items()))
-        if signals["length"] <= 0:  # Here relevance weighs too little to reject an unrelated passage by itself.
-            chance = min(chance, probability((signals["relevance"] - _OFF_TOPIC) / 2))
-        if signals["closed"] and signals["conflict"]:
-            chance = min(chance, _DOUBTFUL)  # "Was it founded in 1999?": the rival year may be the answer.
-        if signals.get("two_step"):
-            chance = max(chance, TWO_STEP_FLOOR + chance / 20)
-        return max(chance, signals.get("gist", 0.0))
+        verdict, low, high = self.scale.verdict(chance), self.scale.incorrect, self.scale.correct
+        # A moved score still rises with the chance, so that confidence keeps ranking such nodes.
+        if signals["off_topic"] and not signals["beyond_models"]:
+            return low * chance
+        if verdict is Verdict.CORRECT and any(signals[name] for name in _NEVER_CORRECT):
+            return (
+                within(high - 0.2 * (1 - chance) * high, Verdict.AMBIGUOUS, self.scale) if low < high else low * chance
+            )
+        if verdict is Verdict.INCORRECT and any(signals[name] for name in _NEVER_INCORRECT) and low < high:
+            return within(low + 0.01 * chance, Verdict.AMBIGUOUS, self.scale)
+        return chance
 
-    def handicap(self, clues: Mapping[str, float]) -> float:
-        """What a passage's clues cost it, in the cross-encoder's logits."""
-        cost = sum(self.values.get(name, 0.0) * value for name, value in clues.items())
-        return -cost / max(self.values.get("relevance", 0.0), 0.1)
+
+def preset_name(*, embedder: bool, judge: bool) -> str:
+    """Each combination of models has weights and thresholds of its own."""
+    return "+".join(["relevance", *["similarity"] * embedder, *["judge"] * judge])
+
+
+def shipped_weights(*, embedder: bool, judge: bool) -> Weights:
+    fitted = _shipped()[preset_name(embedder=embedder, judge=judge)]
+    return Weights(fitted["weights"], Thresholds(fitted["correct"], fitted["incorrect"]))
 
 
 @cache
-def shipped() -> Mapping[str, Any]:
-    """The fitted weights and thresholds of each preset, and the weights of strips."""
+def _shipped() -> Mapping[str, Any]:
     fitted: dict[str, Any] = json.loads(files(__package__).joinpath("weights.json").read_text(encoding="utf-8"))
     return fitted

@@ -1,86 +1,116 @@
-"""Cutting passages into windows of whole strips.
+"""What the models read of a node: windows of its text, each under the node's metadata and the headings above it.
 
-The cross-encoder learnt from short passages, and overlooks a sentence deep in a long one. Short windows are also
-cheaper, since attention grows with the square of the length.
+The cross-encoder and the embedder learnt from short passages, and overlook a sentence deep in a long one. Short windows
+are also cheaper, since attention grows with the square of the length.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from typing import NamedTuple
 
-from llama_index_crag.encoder.pairs import Text
+from llama_index_crag.cleaning import visible
 from llama_index_crag.encoder.tokens import Tokenizer
 from llama_index_crag.nodes import Span
 from llama_index_crag.strips import Passage
 from llama_index_crag.strips.needs import needs_of
-from llama_index_crag.strips.splitting import Kind
+from llama_index_crag.strips.splitting import RULER, Kind
 
-_TOKENS = 160
-_MAX_LEAD = 400
+_WINDOW_TOKENS = 160
+_LONGEST_PIECE = 1000
+"""Characters. A longer strip, such as a block of code, is read in several pieces."""
+_LONGEST_LEAD = 400
+_LONGEST_LABEL = 240
+"""Characters of metadata that stand above every window. Longer metadata gets windows of its own as well."""
+
+_PIECE = re.compile(rf"\S(?:.{{0,{_LONGEST_PIECE // 2}}}(?=\s|\Z)|.{{{_LONGEST_PIECE // 2}}})", re.DOTALL)
+_LINK_TARGET = re.compile(r"(?<=\])\(https?://[^\s()]{1,500}\)")
+_LOOSE_LIGATURE = re.compile(r" (ff[il]?) (?=[a-z])|(?<= )(f[il]) (?=[a-z])")
 
 
 @dataclass(frozen=True, eq=False)
 class Window:
-    """Consecutive strips of one passage, with the strips that each of the passage's strips needs."""
+    """A run of one node's text. `text` is what the models read, and `span` its place in the original."""
 
-    owner: int
-    passage: Passage
-    strips: range
-    needs: Sequence[Sequence[int]]
-
-    @property
-    def span(self) -> Span:
-        return self.passage.strips[self.strips[0]][0], self.passage.strips[self.strips[-1]][1]
-
-    @cached_property
-    def lead(self) -> str:
-        """What the first strip needs from before the window: a heading, a table's header, an antecedent."""
-        return self._lines(i for i in self.needs[self.strips[0]] if i < self.strips[0])
-
-    @property
-    def text(self) -> Text:
-        return Text(self.lead + self.passage.text[slice(*self.span)], self.passage.title)
-
-    @property
-    def titled(self) -> str:
-        """`text` as one string, for an embedder."""
-        body, title = self.text.body, self.text.title
-        return f"{title}. {body}" if title else body
-
-    def body(self, index: int) -> str:
-        return self.passage.text[slice(*self.passage.strips[index])]
-
-    def strip(self, index: int) -> Text:
-        """One strip, under its heading or its table's header."""
-        above = (i for i in self.needs[index] if i < index and self.passage.layout[i].kind in (Kind.HEADING, Kind.ROW))
-        return Text(self._lines(above) + self.body(index), self.passage.title)
-
-    def _lines(self, indices: Iterable[int]) -> str:
-        return "".join(f"{self.body(i)[-_MAX_LEAD:]}\n" for i in sorted(set(indices)))
-
-    def locate(self, span: Span | None) -> Span | None:
-        """Offsets in `text` as offsets in the passage; None for what lies in the lead."""
-        if span is None or span[1] <= len(self.lead):
-            return None
-        shift = self.span[0] - len(self.lead)
-        return max(span[0], len(self.lead)) + shift, span[1] + shift
+    node: int
+    span: Span
+    text: str
 
 
-def windows_of(owner: int, passage: Passage, tokenizer: Tokenizer) -> list[Window]:
-    lengths = [tokenizer.count(passage.text[start:end]) for start, end in passage.strips]
+class _Piece(NamedTuple):
+    strip: int
+    span: Span
+    tokens: int
+    is_heading: bool
+
+
+def windows_of(node: int, passage: Passage, metadata: Sequence[str], tokenizer: Tokenizer) -> list[Window]:
+    """The windows of a node. `metadata` has a line for each entry that the generator sees."""
+    label = _label(metadata)
     needs = needs_of(passage)
-    return [Window(owner, passage, group, needs) for group in _groups(lengths)]
+    windows = []
+    for run in _runs(list(_pieces(passage, tokenizer))):
+        span = run[0].span[0], run[-1].span[1]
+        body = fold(passage.text[slice(*span)])
+        if any(map(str.isalnum, body)):
+            lead = fold(_lead(passage, run[0].strip, needs))
+            windows.append(Window(node, span, " ".join(filter(None, [label, lead, body]))))
+    if len(whole := fold(" ".join(metadata))) > _LONGEST_LABEL:
+        windows += [Window(node, (0, 0), piece) for piece in _PIECE.findall(whole)]
+    return windows
 
 
-def _groups(lengths: Sequence[int]) -> Iterator[range]:
-    """Runs of about equal length, as few as keep them near the window's size."""
-    total = sum(lengths)
-    size = total / max(1, -(-total // _TOKENS))
+def fold(text: str) -> str:
+    """The text on one line, with ligatures as plain letters, and without link targets and table rulers."""
+    if not text.isascii():
+        # In pieces, because normalising is quadratic in a run of combining marks.
+        text = "".join(unicodedata.normalize("NFKC", text[i : i + 256]) for i in range(0, len(text), 256))
+    lines = (line for line in visible(text).splitlines() if not RULER.fullmatch(line))
+    words = " ".join(_LINK_TARGET.sub("", " ".join(lines)).split())
+    return _LOOSE_LIGATURE.sub(lambda found: found[1] or found[2], words)
+
+
+def _label(metadata: Sequence[str]) -> str:
+    """The entries that fit above a window, the shortest first if not all do."""
+    lines = [line for line in map(fold, metadata) if line]
+    room, fitting = _LONGEST_LABEL, set()
+    for line in sorted(lines, key=len):
+        if (room := room - len(line)) >= 0:
+            fitting.add(line)
+    return " ".join(f"{line.rstrip('.')}." for line in lines if line in fitting)
+
+
+def _lead(passage: Passage, first: int, needs: Sequence[Sequence[int]]) -> str:
+    """What a window's first strip needs from before it: its heading, a table's header, a list's lead-in."""
+    above = sorted(i for i in set(needs[first]) if i < first)
+    return "\n".join(passage.text[slice(*passage.strips[i])][-_LONGEST_LEAD:] for i in above)
+
+
+def _pieces(passage: Passage, tokenizer: Tokenizer) -> Iterator[_Piece]:
+    for strip, (start, end) in enumerate(passage.strips):
+        is_long = end - start > _LONGEST_PIECE
+        for span in (
+            (piece.span() for piece in _PIECE.finditer(passage.text, start, end)) if is_long else [(start, end)]
+        ):
+            yield _Piece(
+                strip,
+                span,
+                tokenizer.count(fold(passage.text[slice(*span)])),
+                passage.layout[strip].kind is Kind.HEADING,
+            )
+
+
+def _runs(pieces: Sequence[_Piece]) -> Iterator[Sequence[_Piece]]:
+    """Runs of about equal length, near the window's size. One that is half full ends early at a heading."""
+    left = sum(piece.tokens for piece in pieces)
+    size = left / max(1, -(-left // _WINDOW_TOKENS))
     start, filled = 0, 0
-    for i, length in enumerate(lengths):
-        if filled and filled + length / 2 > size and total - filled > size / 3:
-            yield range(start, i)
-            start, total, filled = i, total - filled, 0
-        filled += length
-    if lengths:
-        yield range(start, len(lengths))
+    for i, piece in enumerate(pieces):
+        is_full = filled > size / 2 if piece.is_heading else filled + piece.tokens / 2 > size
+        if filled and is_full and left - filled > size / 3 and not (pieces[i - 1].is_heading and filled < 1.5 * size):
+            yield pieces[start:i]
+            start, left, filled = i, left - filled, 0
+        filled += piece.tokens
+    if pieces:
+        yield pieces[start:]

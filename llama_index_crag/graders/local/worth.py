@@ -1,123 +1,57 @@
-"""Which strips are worth keeping: each one's chance of being the evidence, against the room that it takes."""
+"""Which strips are worth keeping: the best-matching ones of each window that comes near to the most promising."""
 
 import math
-from collections.abc import Container, Mapping, Sequence
+import re
+from collections.abc import Sequence
 
-from llama_index_crag.graders.local.clues import Asked
-from llama_index_crag.graders.local.gist import Gist, is_rescued
-from llama_index_crag.graders.local.reading import LOOSELY_RELATED, Place, Reading
-from llama_index_crag.graders.local.scoring import Weights, probability, shipped
-from llama_index_crag.graders.local.signals import Finding
-from llama_index_crag.graders.local.two_step import title_words
-from llama_index_crag.graders.local.wording import Wording
+from llama_index_crag.graders.local.reading import Reading
 from llama_index_crag.strips import Passage
-from llama_index_crag.strips.splitting import Kind
+from llama_index_crag.strips.kept import touched
+from llama_index_crag.strips.refiner import is_short_retrieval
 from llama_index_crag.words import content_words
 
-_VAGUENESS = 4.0
-_RIVAL = 10.0
-"""Logits off a strip about another year or edition, which the cross-encoder scores as high as the right one."""
-_UNOPENED = 3.0
-"""How many logits a strip that was not scored is taken to lie below its window."""
-_NEARLY = 0.1
-"""How far below the nearest passage's similarity another still counts as near."""
+_ALWAYS_KEPT = 2
+_REACH = 8.0
+"""How many logits of promise a window may lie below the best one and still be kept."""
+_QUALIFIER = re.compile(r"\([^()]*\)")
 
 
-def worth_of(
-    asked: Asked, reading: Reading, passages: Sequence[Passage], rivals: Container[int]
-) -> list[tuple[float, ...]]:
-    """A score for each strip of each passage. `rivals` are the passages about another year or edition."""
+def strip_scores(question: str, readings: Sequence[Reading], passages: Sequence[Passage]) -> list[list[float]]:
+    """A score for each strip of each passage; 0.5 or more is kept. `readings` come most promising first."""
     rows = [[0.0] * len(passage.strips) for passage in passages]
-    if reading.windows:
-        features, fitted = strip_features(asked, reading, rivals), shipped()["strips"]
-        lengths = [len(window.body(i)) for window, i in features]
-        scores = strip_scores(list(features.values()), lengths, fitted["weights"], keep_for(asked, fitted["keep"]))
-        for (window, i), score in zip(features, scores, strict=True):
-            rows[window.owner][i] = score
-    return [tuple(row) for row in rows]
-
-
-def adjusted(
-    worth: Sequence[tuple[float, ...]], found: Mapping[int, Finding], gist: Gist, weights: Weights
-) -> list[tuple[float, ...]]:
-    """The scores, changed for passages that are kept around their nearest window and for those that give nothing."""
-    untrimmed = _untrimmed(found, gist.wording, weights)
-    rows = list(worth)
-    for i, finding in found.items():
-        if i in untrimmed:
-            rows[i] = tuple(0.5 + score / 2 if at in gist.around[i] else score for at, score in enumerate(rows[i]))
-        elif _is_needless(finding.signals):  # Strips are scored against each other, so where all are poor many pass.
-            rows[i] = tuple(0.49 * score for score in rows[i])
+    is_short, second_steps = is_short_retrieval(passages), _second_steps(question, readings, passages)
+    for rank, reading in enumerate(readings):
+        node, shortfall = reading.window.node, readings[0].promise - reading.promise
+        is_near = rank < _ALWAYS_KEPT or shortfall < _REACH or is_short
+        is_wanted = reading in second_steps or (is_near and (not reading.is_off_topic or shortfall < _REACH / 2))
+        closeness = math.exp(-shortfall / _REACH)
+        best = best_strips(question, passages[node], reading) if is_wanted else []
+        for i in touched(passages[node], [reading.window.span]).union(best):
+            rows[node][i] = max(rows[node][i], 0.5 + closeness / 2 if i in best else 0.49 * closeness)
     return rows
 
 
-def _untrimmed(found: Mapping[int, Finding], wording: Wording, weights: Weights) -> set[int]:
-    """Where the cross-encoder missed the passage, or a message matches its problem, it misses the remedy too."""
-    rescued = {i: finding.signals for i, finding in found.items() if is_rescued(finding.signals)}
-    nearest = max((signals["similarity"] for signals in rescued.values()), default=0.0)
+def best_strips(question: str, passage: Passage, reading: Reading) -> list[int]:
+    """Of a window's strips, those that share the most words with the question; all, if none shares any."""
+    asked = set(content_words(question))
+    # A window of metadata has no strips, and stands for the start of its node.
+    strips = sorted(touched(passage, [reading.window.span])) or range(len(passage.strips))[:1]
+    shared = {i: len(asked.intersection(content_words(passage.body(i)))) for i in strips}
+    most = max(shared.values(), default=0)
+    return [i for i in strips if 2 * shared[i] >= most]
+
+
+def _second_steps(question: str, readings: Sequence[Reading], passages: Sequence[Passage]) -> set[Reading]:
+    """The best window of each node whose title the question or the best window of all names.
+
+    The second passage of a two-step answer is tied to the first, and shares too little with the question to score.
+    """
+    best = readings[0].window
+    named = set(content_words(f"{question} {passages[best.node].text[slice(*best.span)]}"))
+    titles = [set(content_words(_QUALIFIER.sub("", passage.title))) for passage in passages]
+    best_of_node = {reading.window.node: reading for reading in reversed(readings)}
     return {
-        i
-        for i, signals in rescued.items()
-        if signals["similarity"] >= nearest - _NEARLY
-        and (wording is Wording.MESSAGE or weights.score(signals) == signals["gist"])
+        reading
+        for node, reading in best_of_node.items()
+        if titles[node] and titles[node] <= named and titles[node] != titles[best.node]
     }
-
-
-def _is_needless(signals: Mapping[str, float]) -> bool:
-    """Off topic, and no second step: a short question has none, and the embedder would have seen one."""
-    if signals["relevance"] >= LOOSELY_RELATED or signals["two_step"]:
-        return False
-    return not is_rescued(signals) if "gist" in signals else signals["length"] <= 0
-
-
-def keep_for(asked: Asked, keep: float) -> float:
-    """A question of few words fits many strips, and the models often pick the wrong one. So it keeps more."""
-    return keep * math.exp(_VAGUENESS * min(asked.length, 0.0))
-
-
-def strip_features(asked: Asked, reading: Reading, rivals: Container[int]) -> dict[Place, dict[str, float]]:
-    """A heading is left out: it would bring its whole section, and is kept anyway with any strip below it."""
-    every = [(window, i) for window in reading.windows for i in window.strips]
-    places = [
-        (w, i) for w, i in every if w.passage.layout[i].kind is not Kind.HEADING or i + 1 == len(w.passage.strips)
-    ]
-    top = next(iter(reading.windows))
-    subject, context = title_words(top.passage), asked.words.union(content_words(top.text.body))
-    titles = {w: title_words(w.passage) if w.owner != top.owner else frozenset() for w in reading.windows}
-    # The second step of a two-step question: a passage about something that the best one names.
-    linked = {window for window, title in titles.items() if title <= context and not title <= subject}
-    logits = {
-        (w, i): reading.strips.get((w, i), reading.windows[w] - _UNOPENED)
-        - _RIVAL * (w.owner in rivals and w.owner != top.owner and w not in linked)
-        for w, i in places
-    }
-    best = max(places, key=lambda place: logits[place])
-    unmatched = asked.words.difference(content_words(f"{best[0].passage.title} {best[0].body(best[1])}"))
-    spans = {window: window.locate(answer.span) for window, answer in reading.answers.items()}
-
-    def features(place: Place) -> dict[str, float]:
-        window, i = place
-        (start, end), span, elsewhere = window.passage.strips[i], spans.get(window), window.owner != top.owner
-        title = titles[window]
-        holds_answer = span is not None and start < span[1] and span[0] < end
-        return {
-            "relevance": logits[place] - logits[best],
-            "best": float(place == best),
-            "answer": probability(reading.answers[window].margin / 4) if holds_answer else 0.0,
-            "elsewhere": float(elsewhere),
-            "opens": float(elsewhere and i == 0),
-            "linked": float(window in linked),
-            "new_words": len(unmatched & title.union(content_words(window.body(i)))) / max(len(asked.words), 1),
-        }
-
-    return {place: features(place) for place in places}
-
-
-def strip_scores(
-    features: Sequence[Mapping[str, float]], lengths: Sequence[int], weights: Mapping[str, float], keep: float
-) -> list[float]:
-    """A score for each strip, which reaches 0.5 where its chance over the root of its share of the text is `keep`."""
-    odds = [math.exp(sum(weight * row[name] for name, weight in weights.items())) for row in features]
-    all_odds, all_text = sum(odds), sum(lengths)
-    worth = [odd / all_odds / math.sqrt(length / all_text) for odd, length in zip(odds, lengths, strict=True)]
-    return [value / (value + keep) for value in worth]

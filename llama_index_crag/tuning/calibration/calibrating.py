@@ -3,6 +3,7 @@
 import os
 import zlib
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -80,7 +81,8 @@ def calibrate(
         if isinstance(inner, LocalGrader) and aside.any():
             places = np.flatnonzero(aside)
             labels = [drawn[i].answerable for i in places] + [case.answerable for case in review]
-            weights = refit(inner.weights, [rows[i] for i in places] + grade(base, review), labels)
+            start = replace(inner.weights, scale=base.thresholds)
+            weights = refit(start, [rows[i] for i in places] + grade(base, review), labels)
             scoring = Scoring(base.thresholds, weights)
         seen = _outcomes(drawn, rows, scoring)
 

@@ -1,5 +1,6 @@
 """Which grader a calibration belongs to."""
 
+from copy import copy
 from dataclasses import dataclass
 from typing import Self
 
@@ -38,6 +39,25 @@ def uncalibrated(grader: Grader) -> Grader:
     if not isinstance(grader, Grader):
         raise TypeError(f"grader must be a Grader, such as LocalGrader(); got {type(grader).__name__}.")
     return uncalibrated(grader.base) if isinstance(grader, CalibratedGrader) else grader
+
+
+def as_first_released(grader: Grader) -> Grader:
+    """A grader like this one, in which each local grader is what its arguments made in the first release."""
+    if isinstance(grader, LocalGrader):
+        return grader.as_first_released()
+    changed: dict[str, object] = {}
+    for name, part in vars(grader).items():
+        if isinstance(part, Grader):
+            changed[name] = as_first_released(part)
+        elif type(part) in (tuple, list) and part and all(isinstance(each, Grader) for each in part):
+            changed[name] = type(part)(map(as_first_released, part))
+    if not changed:
+        return grader
+    twin = copy(grader)
+    vars(twin).update(changed)
+    if isinstance(twin, CachedGrader):
+        twin.unsure = twin.grader.unsure
+    return twin
 
 
 def with_band(grader: Grader, band: tuple[float, ...] | None) -> Grader:

@@ -1,25 +1,37 @@
 """Loading a saved calibration."""
 
+import logging
 import os
+from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 from llama_index_crag.codec import from_plain
+from llama_index_crag.encoder.spec import READER
 from llama_index_crag.graders import Grader, LexicalGrader, LocalGrader
-from llama_index_crag.tuning.calibration.identity import Identity, models_of, uncalibrated
+from llama_index_crag.tuning.calibration.identity import Identity, as_first_released, models_of, uncalibrated
 from llama_index_crag.tuning.calibration.result import FORMAT, Calibration, Fit, contents
 from llama_index_crag.tuning.calibration.targets import CalibrationError
 
+logger = logging.getLogger(__name__)
+
 
 def load_calibration(path: str | os.PathLike[str], grader: Grader | None = None) -> Calibration:
-    """Load onto the grader that was calibrated. The local presets and the lexical grader need not be given."""
+    """Load onto the grader that was calibrated. The local presets and the lexical grader need not be given.
+
+    A calibration of the first release's `LocalGrader()` gets that grader again, so that its bounds still hold.
+    """
     fit = read(path)
-    base = _built_in(fit.identity) if grader is None else uncalibrated(grader)
+    asked = _built_in(fit.identity) if grader is None else uncalibrated(grader)
+    base = _with_models(asked, fit.identity.models) or asked
     if (given := Identity.of(base)).version != fit.identity.version:
         other = "other settings or models" if str(given) == str(fit.identity) else str(given)
         raise CalibrationError(
             f"{path} was made for {fit.identity}, and its bounds do not hold for {other}. "
             "Use the grader that was calibrated, or calibrate again."
         )
+    if base is not asked:
+        _advise_calibrating_again(str(path))
     return fit.onto(base)
 
 
@@ -43,9 +55,34 @@ def read(path: str | os.PathLike[str]) -> Fit:
     return fit
 
 
+def _with_models(grader: Grader, models: tuple[str, ...]) -> Grader | None:
+    """The grader, or else what its arguments made in the first release, if that has these models."""
+    if models_of(grader) == models:
+        return grader
+    if READER not in models:
+        return None
+    released = as_first_released(grader)
+    return released if models_of(released) == models else None
+
+
+@cache
+def _advise_calibrating_again(path: str) -> None:
+    logger.warning(
+        "%s was made for the earlier local grader, which is therefore in use and decides as it did. Today's grader "
+        "loses far fewer answers, so calibrating again would do better: run `crag calibrate` on your cases.",
+        path,
+    )
+
+
+def _presets() -> Iterator[Grader]:
+    """One at a time, so that the first release's grader is loaded only if it may be needed."""
+    yield from (LexicalGrader(), LocalGrader(judge=None), LocalGrader())
+    yield from (LocalGrader.small(), LocalGrader.multilingual())
+
+
 def _built_in(identity: Identity) -> Grader:
-    for grader in (LocalGrader(), LocalGrader.small(), LocalGrader.multilingual(), LexicalGrader()):
-        if (type(grader).__name__, models_of(grader)) == (identity.kind, identity.models):
+    for grader in _presets():
+        if type(grader).__name__ == identity.kind and _with_models(grader, identity.models):
             return grader
     raise CalibrationError(
         f"This calibration was made for {identity}. Pass that grader: load_calibration(path, grader)."

@@ -1,10 +1,10 @@
 import pytest
 
-from llama_index_crag import CorrectivePostprocessor, Verdict
-from llama_index_crag.encoder.spec import EMBEDDER
+from llama_index_crag import CorrectivePostprocessor, Refiner, Verdict
+from llama_index_crag.encoder.spec import EMBEDDER, READER
 from llama_index_crag.graders import CachedGrader, CascadeGrader, LLMGrader, LocalGrader
-from llama_index_crag.graders.local.gist import RESCUED
-from llama_index_crag.graders.local.wording import Wording, wording_of
+from llama_index_crag.graders.released.gist import RESCUED
+from llama_index_crag.graders.released.wording import Wording, wording_of
 from tests.support.llms import ScriptedLLM, script
 from tests.support.nodes import node, nodes
 
@@ -26,7 +26,8 @@ COMPLAINT = (
 
 
 def corrected(question, texts=DOCUMENTS, grader=None):
-    return CorrectivePostprocessor(grader).correct(question, nodes(*texts))
+    grader = grader or LocalGrader(reader=READER)
+    return CorrectivePostprocessor(grader, refiner=Refiner(unit="sentence")).correct(question, nodes(*texts))
 
 
 @pytest.mark.parametrize(
@@ -67,7 +68,7 @@ def test_what_helps_is_kept_however_it_is_asked_for(question, needed):
 
 
 def test_the_other_models_alone_discard_a_complaints_remedy():
-    assert corrected(COMPLAINT, grader=LocalGrader(embedder=None)).verdict is Verdict.INCORRECT
+    assert corrected(COMPLAINT, grader=LocalGrader(reader=READER, embedder=None)).verdict is Verdict.INCORRECT
     assert "close in meaning" in corrected(COMPLAINT).grades[0].reason
 
 
@@ -86,18 +87,18 @@ def test_what_is_not_covered_is_still_incorrect(question):
 
 @pytest.mark.parametrize("question", ["Who do I tell when I am sick?", "sickness absence"])
 def test_likeness_alone_makes_no_short_question_correct(question):
-    grader = LocalGrader()
+    grader = LocalGrader(reader=READER)
     (grade,) = grader.grade(question, nodes(LEAVE))
     assert RESCUED <= grade.signals["gist"] < grader.thresholds.correct
 
 
 def test_a_quiz_question_is_not_rescued():
-    (grade,) = LocalGrader().grade("How many days of sick pay are there?", [node(LEAVE)])
+    (grade,) = LocalGrader(reader=READER).grade("How many days of sick pay are there?", [node(LEAVE)])
     assert "gist" not in grade.signals
 
 
 def test_a_rescued_passage_is_not_discarded_by_the_shipped_threshold():
-    assert LocalGrader().thresholds.verdict(RESCUED) is Verdict.AMBIGUOUS
+    assert LocalGrader(reader=READER).thresholds.verdict(RESCUED) is Verdict.AMBIGUOUS
 
 
 def test_off_topic_nodes_do_not_ride_along_with_a_weak_one():
@@ -106,13 +107,13 @@ def test_off_topic_nodes_do_not_ride_along_with_a_weak_one():
 
 
 def test_other_models_bring_no_embedder_unasked(tmp_path):
-    assert LocalGrader().embedder.source == EMBEDDER
-    assert [grader.embedder for grader in (LocalGrader(tmp_path), LocalGrader.small())] == [None, None]
+    assert LocalGrader(reader=READER).embedder.source == EMBEDDER
+    assert [grader.embedder for grader in (LocalGrader(tmp_path, READER), LocalGrader.small())] == [None, None]
     assert LocalGrader.small(embedder=EMBEDDER).embedder.source == EMBEDDER
 
 
 def test_a_missing_embedder_is_could_not_grade(tmp_path):
-    correction = corrected(COMPLAINT, grader=LocalGrader(embedder=tmp_path / "absent"))
+    correction = corrected(COMPLAINT, grader=LocalGrader(reader=READER, embedder=tmp_path / "absent"))
     assert (correction.ungraded, len(correction.nodes)) == (True, len(DOCUMENTS))
     assert "absent" in correction.warnings[0]
 
@@ -120,7 +121,9 @@ def test_a_missing_embedder_is_could_not_grade(tmp_path):
 PARAPHRASE = "What is the remedy for goods smashed in transit?"
 
 
-@pytest.mark.parametrize("first", [LocalGrader(), CachedGrader(LocalGrader())], ids=["plain", "cached"])
+@pytest.mark.parametrize(
+    "first", [LocalGrader(reader=READER), CachedGrader(LocalGrader(reader=READER))], ids=["plain", "cached"]
+)
 def test_a_rejected_paraphrase_is_put_to_the_second_grader(call, first):
     alone = corrected(PARAPHRASE, grader=first)
     assert (alone.verdict, "may answer in other words" in alone.explain()) == (Verdict.INCORRECT, True)
@@ -140,7 +143,7 @@ def test_a_rejected_paraphrase_is_put_to_the_second_grader(call, first):
 )
 def test_other_rejections_cost_no_call(question, unsure):
     llm = ScriptedLLM(script("replacement"))
-    correction = corrected(question, grader=CascadeGrader(LocalGrader(), LLMGrader(llm), unsure=unsure))
+    correction = corrected(question, grader=CascadeGrader(LocalGrader(reader=READER), LLMGrader(llm), unsure=unsure))
     assert (correction.verdict, llm.prompts) == (Verdict.INCORRECT, [])
 
 
@@ -159,7 +162,9 @@ WIFI = "My router keeps dropping the wifi connection every evening. How can I ma
     ],
 )
 def test_likeness_alone_makes_no_message_correct(question, text):
-    assert corrected(question, [text]).verdict is not Verdict.CORRECT
+    correction = corrected(question, [text])
+    assert not correction.ungraded
+    assert correction.verdict is not Verdict.CORRECT
 
 
 def test_of_a_long_rescued_node_only_the_near_part_is_kept():

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from itertools import islice
 
 from llama_index_crag.encoder.model import Model
-from llama_index_crag.graders.local.gist import RESCUED, similarities
-from llama_index_crag.graders.local.reading import Reading
-from llama_index_crag.graders.local.scoring import Weights
-from llama_index_crag.graders.local.signals import Finding
+from llama_index_crag.graders.released.gist import RESCUED, similarities
+from llama_index_crag.graders.released.reading import Reading
+from llama_index_crag.graders.released.scoring import Weights
+from llama_index_crag.graders.released.signals import Finding
 from llama_index_crag.words import content_words
 
 _WINDOWS = 3

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from llama_index_crag.encoder.model import Model
 from llama_index_crag.graders.base import Grade
-from llama_index_crag.graders.local.reading import read
-from llama_index_crag.graders.local.reasons import quote
+from llama_index_crag.graders.released.reading import read
+from llama_index_crag.graders.released.reasons import quote
 from llama_index_crag.strips import Passage
 from llama_index_crag.verdict import Thresholds
 from llama_index_crag.words import content_words

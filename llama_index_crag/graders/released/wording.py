@@ -4,7 +4,7 @@ import re
 from enum import Enum, auto
 from itertools import takewhile
 
-from llama_index_crag.graders.local.clues import NAME, QUESTION_WORD, Asked
+from llama_index_crag.graders.released.clues import NAME, QUESTION_WORD, Asked
 from llama_index_crag.strips.sentences import sentences
 from llama_index_crag.words import STOP_WORDS, content_words
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from llama_index_crag.encoder.model import Model
 from llama_index_crag.encoder.pairs import Text, relevance
 from llama_index_crag.graders.echo import without_echo
-from llama_index_crag.graders.local.signals import Finding
+from llama_index_crag.graders.released.signals import Finding
 
 _YES_OR_NO = re.compile(r"\W*(?:a(?:nswer)?\W+)?(?:yes|no)\b", re.IGNORECASE)
 _ON_TOPIC = -4.0

@@ -4,11 +4,11 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from llama_index_crag.graders.local.clues import Asked
-from llama_index_crag.graders.local.reading import Reading
-from llama_index_crag.graders.local.scoring import Weights, probability
-from llama_index_crag.graders.local.two_step import second_steps
-from llama_index_crag.graders.local.windows import Window
+from llama_index_crag.graders.released.clues import Asked
+from llama_index_crag.graders.released.reading import Reading
+from llama_index_crag.graders.released.scoring import Weights, probability
+from llama_index_crag.graders.released.two_step import second_steps
+from llama_index_crag.graders.released.windows import Window
 from llama_index_crag.nodes import Span
 
 _NO_ANSWER = -12.0

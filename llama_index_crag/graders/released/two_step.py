@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from llama_index_crag.graders.local.clues import Asked
+from llama_index_crag.graders.released.clues import Asked
 from llama_index_crag.strips import Passage
 from llama_index_crag.words import content_words
 

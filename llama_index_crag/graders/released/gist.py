@@ -12,8 +12,8 @@ import numpy as np
 
 from llama_index_crag.encoder.model import Model
 from llama_index_crag.encoder.vectors import vectors
-from llama_index_crag.graders.local.windows import Window
-from llama_index_crag.graders.local.wording import Wording, things_in
+from llama_index_crag.graders.released.windows import Window
+from llama_index_crag.graders.released.wording import Wording, things_in
 from llama_index_crag.words import content_words
 
 RESCUED = 0.21
