@@ -1,14 +1,13 @@
 """How often calibrated bounds break, what calibrating gains, and a calibrated cascade to the recorded GPT-4.
 
---cache reads the models' outputs that refit.py kept. Thresholds and bands are measured; weights are not refitted.
+DATA is as for refit.py. Thresholds and bands are measured; weights are not refitted.
 """
 
-import json
-from pathlib import Path
 from statistics import fmean
 
 import numpy as np
-from refit import LABELLED, observe
+from model_cache import add_cache_argument
+from refit import FIELD, observe
 from suites import arguments, percent, print_table, read_suite
 
 from llama_index_crag.graders import LocalGrader
@@ -84,18 +83,18 @@ def cascade(firsts, cases, repeats):
 
 
 def main():
-    parser = arguments(__doc__)
-    parser.add_argument("--cache", type=Path)
+    parser = arguments(__doc__, limit=160)
+    add_cache_argument(parser)
     parser.add_argument("--splits", type=int, default=200)
     args = parser.parse_args()
-    observed = json.loads(args.cache.read_text(encoding="utf-8")) if args.cache else observe(args.data, args.limit)
-    suites = {}
-    for name in LABELLED:
-        cases = observed["verdicts"][name]
-        scores = [list(map(GRADER.weights.score, case["nodes"])) for case in cases]
-        suites[name] = Outcomes.of([case["answerable"] for case in cases], scores)
     recorded = read_suite(args.data, "nomiracl-en", args.limit)
-    print_table("cascade", {"nomiracl-en": cascade(suites["nomiracl-en"], recorded, args.splits)})
+    # The handbook has too few cases to be halved.
+    field = {name: read_suite(args.data / "field", name, args.limit) for name in FIELD if name != "handbook"}
+    suites = {}
+    for name, cases in observe(field | {"nomiracl-en": recorded}).items():
+        scores = [list(map(GRADER.weights.score, nodes)) for _, nodes in cases]
+        suites[name] = Outcomes.of([answerable for answerable, _ in cases], scores)
+    print_table("cascade", {"nomiracl-en": cascade(suites.pop("nomiracl-en"), recorded, args.splits)})
     print_table("% of splits", {name: bounds(suite, args.splits) for name, suite in suites.items()})
     print_table("accuracy", {name: gains(suite, args.splits) for name, suite in suites.items()})
     lower = {name: gains(shifted(suite, 2), args.splits) for name, suite in suites.items()}

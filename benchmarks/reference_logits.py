@@ -36,12 +36,12 @@ def outputs(name, kind, texts):
 
 
 def judged(name):
-    """The logits of "yes" and "no" at the decoder's first step. The long prompt reaches the coarse position buckets."""
+    """The logits of the replies at the decoder's first step. The long prompt reaches the coarse position buckets."""
     revision = spec.ModelSpec(name, "judge").revision
     tokenizer, model = (
         kind.from_pretrained(name, revision=revision) for kind in (AutoTokenizer, AutoModelForSeq2SeqLM)
     )
-    replies = [tokenizer(word).input_ids[0] for word in ("yes", "no")]
+    replies = [tokenizer(word).input_ids[0] for word in spec.JUDGE_REPLIES]
     for question, text in [*PAIRS, (PAIRS[0][0], " ".join(text for _, text in PAIRS * 2))]:
         prompt = " ".join(f"{text} Question: {question} Does the text above contain the answer? yes or no".split())
         ids = tokenizer(prompt, return_tensors="pt").input_ids

@@ -40,7 +40,7 @@ WITHOUT = {
     "on topic is never Incorrect": {"on_topic": 0.0},
     "beyond the models": {"beyond_models": 0.0},
     "the judge's no is never Correct": {"judged_no": 0.0},
-    "echoes": {"echo": 0.0},
+    "echoes and lone headings": {"echo": 0.0, "only_headings": 0.0},
     "every part must be answered": {"other_part_missing": 0.0},
 }
 

@@ -1,14 +1,32 @@
 """Reading any kind of LlamaIndex node."""
 
+from dataclasses import dataclass
 from pathlib import PureWindowsPath
 
-from llama_index.core.schema import ImageDocument, ImageNode, MetadataMode, Node, NodeWithScore
+from llama_index.core.schema import ImageDocument, ImageNode, MetadataMode, Node, NodeRelationship, NodeWithScore
 
 Span = tuple[int, int]
 """`[start, end)` character offsets in a node's original text."""
 
 _TITLE_KEYS = ("title", "document_title", "Title")
 _MAX_TITLE = 200
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a node was cut from. What is not known is empty."""
+
+    document: str = ""
+    node_id: str = ""
+    previous_id: str = ""
+
+
+def origin_of(node: NodeWithScore) -> Origin:
+    """The file names the document where it can, since readers make a `Document` of each page or row."""
+    inner = node.node
+    names = (*map(inner.metadata.get, ("file_path", "file_name", "url")), inner.ref_doc_id)
+    previous = inner.relationships.get(NodeRelationship.PREVIOUS)
+    return Origin(str(next(filter(None, names), "")), inner.node_id, getattr(previous, "node_id", ""))
 
 
 def text_of(node: NodeWithScore) -> str:

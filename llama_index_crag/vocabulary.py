@@ -101,6 +101,7 @@ ON_THE_WHOLE = re.compile(
     rf"(?:{_POINTED}|(?:it|everything)(?:,| in | as | for )|the (?:\w+ ){{1,3}}above\b|the knowledge base\W*$"
     rf"|{_DOCUMENT}(?:,| (?:as|so|and|like|in an?) ))"
     rf"|what(?:'s| is| are) {_POINTED} (?:\S+ ){{1,3}}about\W*$"
+    rf"|(?:review|translate) {_POINTED}(?: \w+){{1,2}}\W*$"
     # New text made from it.
     r"|(?:write|draft|generate|create|make|suggest|prepare) (?:(?!about )\S+ ){1,6}?(?:from|for|to|on|about) "
     rf"(?:this|these|(?=this|these){_DOCUMENT})\W*$"

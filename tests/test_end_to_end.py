@@ -64,7 +64,7 @@ def test_all_three_verdicts(mode, index, openai, streaming):
             assert (text, correction.verdict, correction.final_verdict) == ("An answer.", verdict, Verdict.CORRECT)
             assert len(tavily.requests) == searches
             assert evidence in openai.prompts[-1]
-            assert ("microwave" in openai.prompts[-1]) == (question == COVERED)
+            assert ("Copper Ladle" in openai.prompts[-1]) == (verdict is not Verdict.INCORRECT)
     assert len(openai.requests) == 3
     assert [n.metadata["url"] for n in response.source_nodes] == ["https://example.org/tart"]
 

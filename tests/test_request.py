@@ -20,6 +20,7 @@ REQUESTS = {
         Please provide a comprehensive summary | Generate 5 quiz questions from this document | Condense this
         What are the key risks? | What is the tone of this essay? | Break this down for me | Summarize the text so far
         What is my contract about? | What is the content of this file? | describe documents
+        Review this offer
         Give me a translation of this | Summarise the policy | Explain the attached policy | Tell me about this email
     """,
     RequestKind.SMALL_TALK: """

@@ -10,7 +10,7 @@ from llama_index.core.schema import NodeWithScore
 from llama_index_crag.correction.record import LOCAL
 from llama_index_crag.graders.base import Grade
 from llama_index_crag.graders.scales import rescale
-from llama_index_crag.nodes import is_media, title_of
+from llama_index_crag.nodes import is_media, origin_of, title_of
 from llama_index_crag.sources.base import Source
 from llama_index_crag.strips import Passage
 from llama_index_crag.verdict import Thresholds, Verdict
@@ -63,7 +63,7 @@ class Graded:
             grade.picks,
             grade.answer,
             grade.strip_scores,
-            document=self.node.node.ref_doc_id or "",
+            origin=origin_of(self.node),
         )
         # A caption is graded, but never trimmed.
         return replace(passage, verdict=None) if is_media(self.node) else passage

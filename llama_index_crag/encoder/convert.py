@@ -11,7 +11,7 @@ from llama_index_crag.encoder.exported import adopt
 from llama_index_crag.encoder.files import fetch, find, weights_of
 from llama_index_crag.encoder.graph import WEIGHTS, Graph
 from llama_index_crag.encoder.languages import is_multilingual
-from llama_index_crag.encoder.spec import MAX_TOKENS, ModelSpec
+from llama_index_crag.encoder.spec import JUDGE_REPLIES, MAX_TOKENS, ModelSpec
 from llama_index_crag.encoder.t5 import T5Judge, check_t5
 from llama_index_crag.encoder.tokens import Tokenizer
 from llama_index_crag.encoder.transformer import Transformer, check, first_position
@@ -50,7 +50,7 @@ def _write_graph(
     with (folder / WEIGHTS).open("wb") as weights:
         graph = Graph(weights)
         if spec.head == "judge":
-            replies = [tokenizer.encode(word).ids[0] for word in ("yes", "no")]
+            replies = [tokenizer.encode(word).ids[0] for word in JUDGE_REPLIES]
             output = T5Judge(spec, config, tensors, graph).build(replies)
         else:
             output = Transformer(spec, config, tensors, graph).build()

@@ -18,6 +18,8 @@ MULTILINGUAL_CROSS_ENCODER = "cross-encoder/mmarco-mMiniLMv2-L12-H384-v1"
 JUDGE = "google/flan-t5-base"
 SMALL_JUDGE = "google/flan-t5-small"
 
+JUDGE_REPLIES = ("yes", "no", "Yes", "No", "It")
+"""The first words of a reply, whose logits a converted judge gives in this order."""
 MAX_TOKENS = 512
 """The longest input that any model is given."""
 

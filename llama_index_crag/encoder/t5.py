@@ -1,4 +1,4 @@
-"""An instruction-tuned T5 as one ONNX graph that answers a prompt with the logits of "yes" and "no"."""
+"""An instruction-tuned T5 as one ONNX graph that gives the logits of a few one-word replies to a prompt."""
 
 import math
 from collections.abc import Mapping, Sequence

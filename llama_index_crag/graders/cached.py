@@ -74,20 +74,20 @@ class CachedGrader(Grader):
 
     async def _grade(self, calls: Calls, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
         key = await calls.compute(self._key, question, nodes)
-        grades = await self._recall(calls, key, len(nodes))
+        grades = await self._recall(calls, key, nodes)
         if grades is None:
             grades = list(await calls.either(self.grader.grade, self.grader.agrade, question, nodes))
-            await self._keep(calls, key, grades)
+            await self._keep(calls, key, nodes, grades)
         return grades
 
     async def _grade_many(self, calls: Calls, pairs: Sequence[Pair]) -> list[list[Grade]]:
         keys = await calls.compute(lambda: [self._key(*pair) for pair in pairs])
-        rows = [await self._recall(calls, key, len(nodes)) for key, (_, nodes) in zip(keys, pairs, strict=True)]
+        rows = [await self._recall(calls, key, nodes) for key, (_, nodes) in zip(keys, pairs, strict=True)]
         missing = [place for place, row in enumerate(rows) if row is None]
         fresh = await ask_many(calls, self.grader, [pairs[place] for place in missing])
         for place, grades in zip(missing, fresh, strict=True):
             rows[place] = grades
-            await self._keep(calls, keys[place], grades)
+            await self._keep(calls, keys[place], pairs[place][1], grades)
         return [row or [] for row in rows]
 
     def _key(self, question: str, nodes: Sequence[NodeWithScore]) -> str | None:
@@ -99,19 +99,20 @@ class CachedGrader(Grader):
         except Exception:
             return None
 
-    async def _recall(self, calls: Calls, key: str | None, count: int) -> list[Grade] | None:
+    async def _recall(self, calls: Calls, key: str | None, nodes: Sequence[NodeWithScore]) -> list[Grade] | None:
         with suppress(StoreError):
-            grades = read(await use(calls, self.store, lambda: self.store.get(key), _patience())) if key else None
-            if grades and len(grades) == count:
+            text = await use(calls, self.store, lambda: self.store.get(key), _patience()) if key else None
+            grades = read(text)
+            if grades and len(grades) == len(nodes) and json.loads(text or "").get("hidden") in (None, _hidden(nodes)):
                 ledger.add("grade_cache_hits")
                 return grades
         return None
 
-    async def _keep(self, calls: Calls, key: str | None, grades: list[Grade]) -> None:
+    async def _keep(self, calls: Calls, key: str | None, nodes: Sequence[NodeWithScore], grades: list[Grade]) -> None:
         sound = all(isinstance(grade, Grade) and grade.score is not None and not grade.warning for grade in grades)
         if key and grades and sound:
             with suppress(StoreError, TypeError):
-                text = json.dumps({"version": _VERSION, "grades": to_plain(grades)})
+                text = json.dumps({"version": _VERSION, "grades": to_plain(grades), "hidden": _hidden(nodes)})
                 await use(calls, self.store, lambda: self.store.set(key, text, self.ttl, evictable=True), _patience())
 
 
@@ -127,6 +128,11 @@ def read(text: str | None) -> list[Grade] | None:
         return [from_plain(Grade, grade) for grade in entry["grades"]] if entry["version"] == _VERSION else None
     except (ValueError, TypeError, LookupError):
         return None
+
+
+def _hidden(nodes: Sequence[NodeWithScore]) -> str:
+    """Which metadata the grader may not read. It is beside the key, so that entries written without it still hit."""
+    return digest([sorted(node.node.excluded_llm_metadata_keys) for node in nodes])
 
 
 def _patience() -> float | None:

@@ -13,12 +13,12 @@ from llama_index_crag.strips.passage import Passage
 from llama_index_crag.strips.sentences import LONGEST
 from llama_index_crag.strips.splitting import Kind
 
-_LONG_BLOCK = 1200
+_LONG_BLOCK = 1600
 """Characters above which a block of prose is cut into runs of sentences."""
 _RUN = 400
 
 _QUOTED_MAIL = re.compile(
-    r"wrote:\s*+>|^-++ ?(?:original|forwarded) message|^[>* ]*+from:.{1,200}\n[>* ]*+(?:sent|date|to|subject):",
+    r"^>.*\n>|:\s*\n>|^-++ ?(?:original|forwarded) message|^[>* ]*+from:.{1,200}\n[>* ]*+(?:sent|date|to|subject):",
     re.IGNORECASE | re.MULTILINE,
 )
 # Taken for an opening fence, a closing one is followed by a blank line, by nothing, or by an opening one.

@@ -12,7 +12,7 @@ from llama_index_crag.strips.kept import Kept as Kept
 from llama_index_crag.strips.kept import spans_of, standing, touched
 from llama_index_crag.strips.needs import introduced_by, needs_of, with_needs
 from llama_index_crag.strips.passage import Passage
-from llama_index_crag.strips.splitting import RULER, Kind
+from llama_index_crag.strips.splitting import Kind
 from llama_index_crag.verdict import Verdict
 from llama_index_crag.words import content_words
 
@@ -20,8 +20,8 @@ _KEEP = 0.5
 _ANSWER = 2.0
 _SURROUNDINGS = 300
 """Characters on each side of a chosen block. Each block that starts within them is kept too."""
-_SHORT_RETRIEVAL = 2000
-"""Characters in all passages together, up to which cutting into a passage saves too little to be worth the risk."""
+_SHORT_PASSAGE, _SHORT_RETRIEVAL = 1000, 2000
+"""Characters in one passage and in all together, up to which a cut saves too little to be worth its risk."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,9 @@ class Refiner:
             for i in graded:
                 if i != best and _is_beside_the_point(passages[i], wanted):
                     kept[i] = Kept()
+            staying = {i: range(len(passages[i].strips) if kept[i].spans else 0) for i in graded}
+            for i in continuations(passages, staying):
+                kept[i] = Kept(((0, len(passages[i].text)),))
             return kept
         unpicked = [i for i in graded if not _is_picked(passages[i])]
         scores = {
@@ -155,13 +158,15 @@ def _as_blocks(
 ) -> tuple[dict[int, set[int]], dict[int, set[int]]]:
     """By passage: the chosen strips as whole blocks, and the strips that are kept for standing around those."""
     is_short = is_short_retrieval(passages)
+    documents = {passages[at].origin.document for at, strips in chosen.items() if strips} - {""}
     whole, around = {}, {}
     for at, strips in chosen.items():
         passage = passages[at]
         blocks = blocks_of(passage) if strips else []
         best = [block for block in blocks if not strips.isdisjoint(block)]
         whole[at] = {i for block in best for i in block}
-        if is_short and (strips or passage.verdict is not Verdict.INCORRECT):
+        may_help = strips or passage.verdict is not Verdict.INCORRECT or passage.origin.document in documents
+        if (is_short and may_help) or (strips and len(passage.text) <= _SHORT_PASSAGE):
             around[at] = set(range(len(passage.strips)))
             continue
         edges = ((passage.strips[block[0]][0], passage.strips[block[-1]][1]) for block in best)
@@ -169,7 +174,7 @@ def _as_blocks(
         around[at] = {i for block in blocks if not near.isdisjoint(block) for i in block}
     for at, strips in continuations(passages, whole).items():
         whole[at] |= strips
-    for at, strips in continuations(passages, {at: whole[at] | around[at] for at in whole}).items():
+    for at, strips in continuations(passages, around).items():
         around[at] |= strips
     return whole, around
 
@@ -178,9 +183,8 @@ def _without_hollow(passages: Sequence[Passage], kept: Sequence[Kept]) -> list[K
     """A passage of which only headings and rulers are left is no evidence, unless it answers or nothing else does."""
 
     def is_hollow(passage: Passage, spans: Sequence[Span]) -> bool:
-        return passage.verdict in (Verdict.AMBIGUOUS, Verdict.INCORRECT) and all(
-            passage.layout[i].kind is Kind.HEADING or RULER.fullmatch(passage.body(i)) for i in touched(passage, spans)
-        )
+        is_doubted = passage.verdict in (Verdict.AMBIGUOUS, Verdict.INCORRECT)
+        return is_doubted and all(map(passage.is_furniture, touched(passage, spans)))
 
     solid = [Kept() if is_hollow(p, k.spans) else k for p, k in zip(passages, kept, strict=True)]
     return solid if any(k.spans for k in solid) else list(kept)

@@ -13,29 +13,35 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class CasePassage:
-    """`evidence` holds the spans of `text` that support the answer. A `url` is part of `metadata`."""
+    """`evidence` holds the spans of `text` that support the answer. A `url` is part of `metadata`.
+
+    `shown_to_llm` lists the keys of `metadata` that the generator, and so a grader, sees besides the `url`.
+    """
 
     title: str = ""
     text: str = ""
     evidence: tuple[Span, ...] = ()
     metadata: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    shown_to_llm: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, node: NodeWithScore) -> Self:
         """A retrieved node, with the metadata that is text or a number."""
         plain = {key: value for key, value in node.node.metadata.items() if isinstance(value, str | int | float)}
         plain.pop("title", None)
-        return cls(title_of(node), text_of(node), metadata=plain)
+        shown = tuple(key for key in plain if key not in (*node.node.excluded_llm_metadata_keys, "url"))
+        return cls(title_of(node), text_of(node), metadata=plain, shown_to_llm=shown)
 
     def node(self, id_: str) -> NodeWithScore:
         metadata = ({"title": self.title} if self.title else {}) | dict(self.metadata)
-        hidden = [key for key in metadata if key not in ("title", "url")]
+        hidden = [key for key in metadata if key not in ("title", "url", *self.shown_to_llm)]
         return NodeWithScore(
             node=TextNode(id_=id_, text=self.text, metadata=metadata, excluded_llm_metadata_keys=hidden)
         )
 
     def to_dict(self) -> dict[str, Any]:
         optional = {"title": self.title, "evidence": [*map(list, self.evidence)], "metadata": dict(self.metadata)}
+        optional["shown_to_llm"] = list(self.shown_to_llm)
         return {"text": self.text} | {key: value for key, value in optional.items() if value}
 
 

@@ -4,7 +4,7 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from llama_index.core.schema import MetadataMode
+from llama_index.core.schema import MetadataMode, NodeRelationship
 
 from llama_index_crag import CorrectivePostprocessor, Refiner, Thresholds, Verdict
 from llama_index_crag.encoder.spec import CROSS_ENCODER, READER
@@ -15,6 +15,8 @@ from llama_index_crag.graders.local.clues import is_rival
 from llama_index_crag.graders.local.fitting import fit_weights
 from llama_index_crag.graders.local.parts import parts_of
 from llama_index_crag.graders.local.scoring import Weights
+from llama_index_crag.tuning import Case, read_cases
+from llama_index_crag.tuning.case import CasePassage
 from tests.support.llms import ScriptedLLM, script
 from tests.support.nodes import node, nodes
 
@@ -73,7 +75,9 @@ def test_an_answer_at_the_end_of_a_long_node_counts_and_keeps_its_offsets():
         ("When is the office fire certificate filed?", "The o\ufb03ce \ufb01re certi\ufb01cate is \ufb01led in May."),
         ("What is the efficiency of the filter?", "The e ffi ciency of the fi lter is 97 per cent."),
         ("What does F22 mean?", "F-21: The lid is open.\nF-22: The tank is empty.\nF-23: The pump has failed."),
-        ("Who is the CTO?", "Our chief technology officer is Ines Baird."),
+        ("Does the dahl contain sesame?", "The dahl does not contain sesame."),
+        ("Hello, are sale items refundable?", "Sale items cannot be returned or refunded."),
+        ("Is the camera waterproof?", "The camera is not water resistant. Keep it dry."),
         (QUESTION, f"{QUESTION}\nThree years."),
     ],
 )
@@ -93,6 +97,17 @@ PRICES = "| Room | Beds | Price |\n|---|---|---|\n| Attic | 1 | 60 |\n| Garden |
         ("Which depot has most vans?", ["depot: Ely, vans: 4", "depot: Rye, vans: 9"], ["Ely", "Rye"]),
         ("What does the Tower cost?", ["The table below lists our nightly rates.", PRICES], ["180"]),
         ("Extract all the names", ["Ana Ruiz signed for the buyer.", "Checked by Tom Bell."], ["Ruiz", "Bell"]),
+        ("Is this contract fair?", ["She shall not work for a rival for six months."], ["six months"]),
+        ("Can I bring my dog?", ["Pets are not allowed in the building."], ["not allowed"]),
+        ("Who is the CTO?", ["Our chief technology officer is Ines Baird."], ["Ines Baird"]),
+        ("What is the PTO allowance?", ["Everyone gets 24 days of paid time off."], ["24 days"]),
+        (
+            "Which dates are mentioned?",
+            ["It starts on 1 May.", LONG_AND_UNRELATED, "Signed 2/4/25."],
+            ["May", "2/4/25"],
+        ),
+        ("Who owns the budget?", [node("---", title="Budget", owner="Ida Berg")], ["Ida Berg"]),
+        ("When is the audit?", ["The audit is on 12 June.", "Scratch that, they moved it to the 19th."], ["19th"]),
         ("List every deadline", ["The form is due on 3 May."], ["3 May"]),
         ("What is the delivery time?", ["Lieferzeit: zwei Wochen"], ["zwei Wochen"]),
         ("Who wrote the survey?", [node("The deck is sound.", title="Survey", author="Rafael Nunes")], ["Nunes"]),
@@ -104,6 +119,30 @@ PRICES = "| Room | Beds | Price |\n|---|---|---|\n| Attic | 1 | 60 |\n| Garden |
 def test_records_metadata_and_odd_requests_keep_their_evidence(question, given, needed):
     evidence = shown(corrected(question, *given))
     assert [each for each in needed if each not in evidence] == []
+
+
+def test_a_heading_in_a_node_of_its_own_is_read_above_the_next():
+    heading, body = nodes("## Dress code", "Anything clean is fine, but no open toes.")
+    body.node.relationships[NodeRelationship.PREVIOUS] = heading.node.as_related_node_info()
+    assert shown(corrected("What is the dress code?", body, heading)) == body.text
+
+
+def test_a_case_and_a_cache_keep_track_of_what_the_generator_sees():
+    seen, hidden = (node("It has a warranty of three years.", product="Kettle") for _ in range(2))
+    hidden.node.excluded_llm_metadata_keys.append("product")
+    cached = CachedGrader(GRADER)
+    for given in (hidden, seen):
+        (case,) = read_cases([Case("1", QUESTION, True, (CasePassage.of(given),)).to_dict()])
+        assert (
+            GRADER.grade(QUESTION, case.nodes()) == cached.grade(QUESTION, [given]) == GRADER.grade(QUESTION, [given])
+        )
+
+
+def test_a_subclass_keeps_its_own_band():
+    class Wide(LocalGrader):
+        unsure = (0.1, 0.95)
+
+    assert Wide().unsure == Wide().as_first_released().unsure == Wide.small().unsure == (0.1, 0.95)
 
 
 def test_only_the_metadata_that_the_generator_sees_is_read():
@@ -128,6 +167,12 @@ def test_a_row_deep_in_a_table_is_read_with_its_header_and_the_table_stays_whole
             "Who chairs it, when does it meet, and is the agenda public?",
             ["Who chairs it?", "when does it meet?", "is the agenda public?"],
         ),
+        (
+            "What is the price, its weight and the colour?",
+            ["What is the price?", "What is its weight?", "What is the colour?"],
+        ),
+        ("What is the link between the price and the weight?", None),
+        ("What happens if I am sick and do the work from home?", None),
         ("When and where is the meeting?", None),
         ("What are the terms and conditions?", None),
         ("Which firm makes pumps and is based in Leeds?", None),
@@ -213,6 +258,7 @@ def test_rival_numbers(question, text, rival):
         ("My router drops the wifi every evening. How can I stop that?", "My router drops the wifi every evening."),
         (QUESTION, f"{QUESTION} {FILLER}"),
         (QUESTION, "kettle warranty long " * 8),
+        ("What is the parental leave allowance?", "## Parental leave allowance and eligibility"),
     ],
 )
 def test_likeness_alone_is_not_correct(question, text, thresholds):

@@ -6,6 +6,7 @@ import random
 import pytest
 
 from llama_index_crag import Verdict
+from llama_index_crag.nodes import Origin
 from llama_index_crag.strips import GAP, Passage, Refiner, recompose
 from llama_index_crag.strips.blocks import blocks_of
 
@@ -75,6 +76,8 @@ def test_a_short_retrieval_loses_only_what_is_graded_irrelevant():
         ("Bring MATCH:\n- a tent\n- a stove", "- a map\n- a torch"),
         ("To reset MATCH:\n1. Unplug it.\n2. Wait.", "3. Plug it in."),
         ("Bring MATCH:\n- a tent\n- a stove with its fuel", "Kit:\n- a stove with its fuel\n- a map"),
+        ("Bring MATCH:\n- a tent\n- a stove\n\nPage 3 of 9", "Page 4 of 9\n\n- a map\n- a torch"),
+        ("Bring MATCH:\n- a tent\n- a stove", "Continued:\n- a map\n- a torch"),
         ("Bring these for MATCH:", "- a map\n- a torch"),
         ("- a tent\n- a stove", "- MATCH\n- a torch"),
         ("| Room | Rate |\n|---|---|\n| MATCH | 60 |", "| Garden | 95 |\n| Tower | 180 |"),
@@ -89,13 +92,26 @@ def test_a_list_or_table_brings_the_rest_of_itself_from_other_nodes(first, secon
     given = [
         passage(text, Verdict.CORRECT if "MATCH" in text else Verdict.INCORRECT) for text in (second, PADDING, first)
     ]
-    assert refined("MATCH", *given) == [second, "", first]
+    kept = refined("MATCH", *given)
+    assert (kept[0].endswith(second.rpartition("\n\n")[2]), kept[1:]) == (True, ["", first])
 
 
 def test_a_list_of_another_document_or_under_its_own_heading_is_no_continuation():
-    first = passage("Bring MATCH:\n- a tent\n- a stove", Verdict.CORRECT, document="kit")
-    others = passage("- rice\n- beans", document="menu"), passage("# Menu\n- rice\n- beans", document="kit")
-    assert refined("MATCH", first, *others)[1:] == ["", ""]
+    first = passage("Bring MATCH:\n- a tent\n- a stove", Verdict.CORRECT, origin=Origin("kit"))
+    others = passage("- rice\n- beans", origin=Origin("menu")), passage("# Menu\n- rice\n- beans", origin=Origin("kit"))
+    assert refined("MATCH", first, *others, passage(PADDING))[1:] == ["", "", ""]
+
+
+def test_a_broad_request_gets_the_rest_of_its_list():
+    given = passage("Branches:\n- Leeds\n- York", Verdict.CORRECT), passage("- Hull\n- Derby"), passage("No.")
+    kept = Refiner().choose(given, lambda some: [], lightly=True, subjects=["branches"])
+    assert [bool(each.spans) for each in kept] == [True, True, False]
+
+
+def test_what_stands_around_a_block_goes_on_in_the_next_node():
+    first = passage(f"{PADDING}\n\nMATCH is on 12 June.", Verdict.CORRECT, origin=Origin("mail", "a"))
+    second = passage(f"Scratch that, it is the 19th.\n\n{PADDING}", origin=Origin("mail", "b", previous_id="a"))
+    assert refined("MATCH", second, first)[0] == f"Scratch that, it is the 19th.\n{GAP}"
 
 
 @pytest.mark.parametrize("hollow", ["---", "# MATCH", "# MATCH\n\n---"])

@@ -5,7 +5,7 @@ import re
 from llama_index_crag.encoder.tokens import Tokenizer
 from llama_index_crag.graders.echo import without_echo
 from llama_index_crag.strips.blocks import is_data
-from llama_index_crag.vocabulary import ASPECTS
+from llama_index_crag.vocabulary import ASPECTS, THIS_DOCUMENT
 from llama_index_crag.words import STOP_WORDS, content_words
 
 # A number, with the word that it follows or is joined to: "season 9", "X200", "version 2.1".
@@ -18,28 +18,44 @@ _NAME = re.compile(r"(?<![.?!:] )(?<!^)\b[A-Z][^\W\d_]+")
 _STEM = 5
 """Letters that make two names the same, so that "Canadian" finds "Canada"."""
 _EXTRACTS = re.compile(r"\b(?:extract|pull out)\b", re.IGNORECASE)
-_KINDS_OF_FACT = frozenset(content_words(" ".join([*ASPECTS, "amount price time place person mentioned"])))
+_KINDS_OF_FACT = frozenset(
+    content_words(
+        " ".join([*ASPECTS, "amount sum money time timeline place person address email phone mentioned appear"])
+    )
+)
 _COMPUTES = re.compile(
-    r"\b(?:how many|number of|count|total|sum|average|mean|median|most|least|fewest|m(?:ax|in)imum|the \w+est)\b",
+    r"\b(?:how many|number of|count|total|sum|average|mean|median|m(?:ax|in)imum|most|least|best|worst|(?:few|high|low"
+    r"|larg|small|bigg|long|short|old|new|young|cheap|dear|great|earli|lat|fast|slow|heavi|light|near|tall)est)\b",
     re.IGNORECASE,
 )
 _FEW_WORDS = 3
-_SHORT_TEXT = 200
+_SHORT_TEXT, _SHORT_NODE = 200, 1000
+_WORD = re.compile(r"[^\W\d_]+")
+_ACRONYM = re.compile(r"\b[A-Z]{3,5}\b")
+_THE_ATTACHED = re.compile(r"\bthe (?:attached|uploaded)\b", re.IGNORECASE)
 
 
 def is_beyond_the_models(question: str, part: str, text: str, tokenizer: Tokenizer) -> bool:
-    """Whether the text may answer while looking unrelated, so that low scores do not rule it out.
-
-    That holds for a request to extract a kind of fact, for a count or a maximum over records that need not name what
-    they are, and for a few foreign words.
-    """
+    """Whether the text may answer while looking unrelated, so that low scores do not rule it out."""
     asked = set(content_words(part))
     if _EXTRACTS.search(question) or (asked and asked <= _KINDS_OF_FACT):
         return True
-    if _COMPUTES.search(part) and len(asked) <= _FEW_WORDS and is_data(text):
-        return True
-    words = re.findall(r"[^\W\d_]{3,}", text) if len(text) <= _SHORT_TEXT else []
-    return 2 * sum(tokenizer.count(word) > 1 for word in words) > len(words)
+    if len(asked) <= _FEW_WORDS:
+        # An opinion on a whole document; a count over records, which need not name what they are; an acronym.
+        if THIS_DOCUMENT.search(part) or _THE_ATTACHED.search(part) or (computes(part) and is_data(text)):
+            return True
+        if acronyms := _ACRONYM.findall(part):
+            initials = "".join(word[0] for word in _WORD.findall(text[:_SHORT_NODE])).upper()
+            if any(acronym in initials for acronym in acronyms):
+                return True
+    # A few foreign words, which an English vocabulary holds only in pieces.
+    words = [word for word in _WORD.findall(text) if len(word) > 2] if len(text) <= _SHORT_TEXT else []
+    return 2 * sum(tokenizer.count(word) > 1 for word in words) >= max(len(words), 3)
+
+
+def computes(question: str) -> bool:
+    """Whether it asks for a count, a sum or an extreme, which needs every record."""
+    return bool(_COMPUTES.search(question))
 
 
 def adds_little(question: str, text: str) -> bool:

@@ -21,7 +21,7 @@ from llama_index_crag.encoder.spec import (
     Precision,
 )
 from llama_index_crag.graders.base import Grade, Grader
-from llama_index_crag.graders.local.judging import JudgeGrading
+from llama_index_crag.graders.local.grading import JudgeGrading
 from llama_index_crag.graders.local.scoring import Weights
 from llama_index_crag.verdict import Thresholds
 
@@ -34,8 +34,6 @@ class _Grading(Protocol):
 
     @property
     def weights(self) -> Weights: ...
-    @property
-    def unsure(self) -> tuple[float, float]: ...
     def grade(self, question: str, nodes: Sequence[NodeWithScore], weights: Weights) -> list[Grade]: ...
 
 
@@ -55,6 +53,9 @@ class LocalGrader(Grader):
         providers: ONNX Runtime execution providers, each a name or `(name, options)`.
         thresholds: by default those fitted with the shipped weights.
     """
+
+    # A cascade also asks about every lower score that is not plainly off topic, as those are marked as doubted.
+    unsure: tuple[float, float] = (0.1, 0.55)
 
     def __init__(
         self,
@@ -115,11 +116,8 @@ class LocalGrader(Grader):
             return self
         twin = copy(self)
         twin._use_reader(*self._released_models)
-        # What the user chose stays.
-        if self.thresholds is not self._grading.weights.scale:
+        if self.thresholds is not self._grading.weights.scale:  # The user chose them.
             twin.thresholds = self.thresholds
-        if self.unsure is not self._grading.unsure:
-            twin.unsure = self.unsure
         return twin
 
     def _use_reader(self, reader: ModelSpec | None, embedder: ModelSpec | None) -> None:
@@ -127,10 +125,11 @@ class LocalGrader(Grader):
 
         self.reader, self.embedder, self.judge, self._released_models = reader, embedder, None, None
         self._use(ReaderGrading(self.cross_encoder, reader, embedder))
+        if self.unsure is LocalGrader.unsure:  # Neither a subclass nor the user chose it.
+            self.unsure = ReaderGrading.unsure
 
     def _use(self, grading: _Grading) -> None:
-        self._grading, self.weights = grading, grading.weights
-        self.thresholds, self.unsure = grading.weights.scale, grading.unsure
+        self._grading, self.weights, self.thresholds = grading, grading.weights, grading.weights.scale
 
     def _version_parts(self) -> object:
         return [model.fingerprint for model in load(*self.models)], dict(self.weights.values)

@@ -9,7 +9,10 @@ _LONGEST = 400
 """Characters. A longer text is a message, whose questions mostly circle around one need."""
 
 _ASKS = r"(?:wh(?:at|o|om|ose|ich|en|ere|y|ether)|how)\b"
-_OPENS = rf"(?:{_ASKS}|(?:is|are|was|were|do|does|did|can|could|should|will|would|has|have|may|must)\b)"
+_OPENS = (
+    rf"(?:{_ASKS}|(?:is|are|was|were|do(?! the\b)|does|did|can|could|should|will|would|has"
+    r"|have(?! (?:the|an?)\b)|may|must)\b)"
+)
 _ASKING = re.compile(rf"\?|^\W*{_OPENS}|\b{_ASKS}", re.IGNORECASE)
 _BETWEEN_PARTS = re.compile(
     r"(?<=\?)\s+(?:(?:and|also)\b,? )*"
@@ -21,6 +24,13 @@ _BETWEEN_PARTS = re.compile(
     rf"(?={_OPENS})",
     re.IGNORECASE,
 )
+# "What is the price and the weight?", but not "the link between the price and the weight".
+_ASKS_FOR_THINGS = re.compile(
+    r"(?!.*\b(?:between|both|of the \w+ and the)\b)"
+    r"(?:what(?:'s| is| are| was| were)|(?:tell|give) me|i (?:need|want) to know) (?=(?:the|my|our) )",
+    re.IGNORECASE,
+)
+_BETWEEN_THINGS = re.compile(r"(?:,? and(?: also)?|,) (?=(?:the|its|their|my|our) )", re.IGNORECASE)
 
 
 def parts_of(question: str) -> list[str]:
@@ -29,4 +39,6 @@ def parts_of(question: str) -> list[str]:
         return [question]
     pieces = (piece.strip() for piece in _BETWEEN_PARTS.split(question))
     parts = [piece for piece in pieces if _ASKING.search(piece) and content_words(piece)]
+    if len(parts) < 2 and (opening := _ASKS_FOR_THINGS.match(question)):
+        parts = [f"What is {thing}" for thing in _BETWEEN_THINGS.split(question[opening.end() :])]
     return [f"{part.rstrip('?.,;')}?" for part in parts] if 1 < len(parts) <= _MAX_PARTS else [question]

@@ -10,6 +10,7 @@ from llama_index_crag.encoder.checkpoint import Floats
 from llama_index_crag.encoder.model import Model
 from llama_index_crag.encoder.pairs import Text, relevance
 from llama_index_crag.encoder.vectors import vectors
+from llama_index_crag.graders.local.judge import ask_judge
 from llama_index_crag.graders.local.windows import Window
 from llama_index_crag.words import content_words
 
@@ -22,9 +23,6 @@ _RIVAL_HANDICAP = 3.0
 _ON_TOPIC_RELEVANCE = 0.0
 _OFF_TOPIC_SIMILARITY, _OFF_TOPIC_RELEVANCE = 0.2, -10.0
 _LONGEST_QUESTION = 2000
-_QUESTION_TOKENS = 96
-_ASK_IF_ANSWERED = ("Question:", "Does the text above contain the answer to the question? yes or no")
-_ASK_IF_MENTIONED = ("Subject:", "Does the text above contain information on the subject? yes or no")
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,7 @@ class Reading:
     promise: float
     """Relevance and similarity together, in logits. It ranks the windows for the judge and for trimming."""
     judge: float | None
-    """The judge's logit of "yes" less that of "no"."""
+    """The judge's logit that the window answers."""
 
     @property
     def is_on_topic(self) -> bool:
@@ -80,7 +78,10 @@ class Funnel:
             relevances = np.maximum(relevances, relevances_of_whole)
             if similarities is not None and similarities_of_whole is not None:
                 similarities = np.maximum(similarities, similarities_of_whole)
-        margins = self._ask_judge(question, ranked[:_JUDGED], _ASK_IF_MENTIONED if is_subject else _ASK_IF_ANSWERED)
+        margins: dict[int, float] = {}
+        if self._judge:
+            texts = [self._windows[i].text for i in ranked[:_JUDGED]]
+            margins = dict(zip(ranked, ask_judge(self._judge, question, texts, is_subject=is_subject), strict=False))
         return [
             Reading(
                 self._windows[i],
@@ -124,15 +125,3 @@ class Funnel:
         counts = Counter(word for words in shared for word in words)
         weights = {i: sum(1 / counts[word] for word in words) for i, words in enumerate(shared) if words}
         return sorted(weights, key=lambda i: -weights[i])[:_MOST_WORDS_SHARED]
-
-    def _ask_judge(self, question: str, places: Sequence[int], wording: tuple[str, str]) -> dict[int, float]:
-        if self._judge is None:
-            return {}
-        tokenizer = self._judge.tokenizer
-        asked = tokenizer.encode(question).ids
-        if len(asked) > _QUESTION_TOKENS:  # What is asked comes first or last in a long message.
-            asked = asked[: _QUESTION_TOKENS // 2] + asked[-_QUESTION_TOKENS // 2 :]
-        ending = [*tokenizer.encode(wording[0]).ids, *asked, *tokenizer.encode(wording[1]).ids]
-        room = self._judge.room - len(ending)
-        prompts = [tokenizer.single(tokenizer.encode(self._windows[i].text).ids[:room] + ending) for i in places]
-        return {i: float(yes - no) for i, ((yes, no),) in zip(places, self._judge.run(prompts), strict=True)}

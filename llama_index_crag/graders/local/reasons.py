@@ -15,6 +15,8 @@ def reason_for(verdict: Verdict, signals: Signals) -> str:
         return "nothing in it seems to answer"
     if signals["other_part_missing"]:
         return "bears on one part of the question, but no node clearly answers them all"
+    if signals["only_headings"]:
+        return "has only a heading"
     if signals["echo"]:
         return "repeats the question, with no clear answer"
     if signals["beyond_models"]:

@@ -15,7 +15,7 @@ Signals = Mapping[str, float]
 
 _SHORT_QUESTION = 6
 """Content words. On a longer question the judge, which learnt from short ones, and its names count for less."""
-_NEVER_CORRECT = ("judged_no", "rival", "unjudged", "echo", "other_part_missing")
+_NEVER_CORRECT = ("judged_no", "rival", "unjudged", "echo", "only_headings", "other_part_missing")
 _NEVER_INCORRECT = ("on_topic", "beyond_models")
 
 

@@ -56,7 +56,7 @@ def windows_of(node: int, passage: Passage, metadata: Sequence[str], tokenizer: 
         if any(map(str.isalnum, body)):
             lead = fold(_lead(passage, run[0].strip, needs))
             windows.append(Window(node, span, " ".join(filter(None, [label, lead, body]))))
-    if len(whole := fold(" ".join(metadata))) > _LONGEST_LABEL:
+    if len(whole := fold(" ".join(metadata))) > _LONGEST_LABEL or not windows:
         windows += [Window(node, (0, 0), piece) for piece in _PIECE.findall(whole)]
     return windows
 

@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
+from llama_index_crag.graders.local.clues import computes
 from llama_index_crag.graders.local.reading import Reading
 from llama_index_crag.strips import Passage
 from llama_index_crag.strips.kept import touched
@@ -13,17 +14,29 @@ from llama_index_crag.words import content_words
 _ALWAYS_KEPT = 2
 _REACH = 8.0
 """How many logits of promise a window may lie below the best one and still be kept."""
+_LONGEST_RECORD = 200
+"""Characters up to which a node may be one record among several, written as prose."""
 _QUALIFIER = re.compile(r"\([^()]*\)")
 
 
-def strip_scores(question: str, readings: Sequence[Reading], passages: Sequence[Passage]) -> list[list[float]]:
-    """A score for each strip of each passage; 0.5 or more is kept. `readings` come most promising first."""
+def strip_scores(
+    question: str, readings: Sequence[Reading], passages: Sequence[Passage], beyond_models: Container[int]
+) -> list[list[float]]:
+    """A score for each strip of each passage; 0.5 or more is kept.
+
+    `readings` come most promising first. They say nothing of the passages `beyond_models`, which are kept.
+    """
     rows = [[0.0] * len(passage.strips) for passage in passages]
     is_short, second_steps = is_short_retrieval(passages), _second_steps(question, readings, passages)
+    leader, needs_records = passages[readings[0].window.node], computes(question)
     for rank, reading in enumerate(readings):
         node, shortfall = reading.window.node, readings[0].promise - reading.promise
-        is_near = rank < _ALWAYS_KEPT or shortfall < _REACH or is_short
-        is_wanted = reading in second_steps or (is_near and (not reading.is_off_topic or shortfall < _REACH / 2))
+        is_cheap = is_short or (needs_records and len(passages[node].text) <= _LONGEST_RECORD)
+        if reading.is_off_topic:
+            is_wanted = shortfall < _REACH / 2 or (is_cheap and not passages[node].is_from_another_document(leader))
+        else:
+            is_wanted = rank < _ALWAYS_KEPT or shortfall < _REACH or is_cheap
+        is_wanted = is_wanted or reading in second_steps or node in beyond_models
         closeness = math.exp(-shortfall / _REACH)
         best = best_strips(question, passages[node], reading) if is_wanted else []
         for i in touched(passages[node], [reading.window.span]).union(best):

@@ -10,7 +10,7 @@ from llama_index_crag.encoder.spec import (
 )
 from llama_index_crag.graders.base import DOUBTED, Grade
 from llama_index_crag.graders.local import scoring
-from llama_index_crag.graders.local.judging import NOT_ENGLISH
+from llama_index_crag.graders.local.grading import NOT_ENGLISH
 from llama_index_crag.graders.released.clues import Asked
 from llama_index_crag.graders.released.echoes import Echo
 from llama_index_crag.graders.released.gist import Gist

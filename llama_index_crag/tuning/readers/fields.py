@@ -73,10 +73,15 @@ def _passage(row: Row, item: Any, number: int) -> CasePassage:
     for span in spans:
         if [type(end) for end in _several(span)] != [int, int] or not 0 <= span[0] <= span[1] <= len(text):
             raise row.error(f"evidence of passage {number} is a list of [start, end] in its text; got {quoted(span)}")
-    others = {key: value for key, value in item.items() if key not in ("title", "text", "evidence", "metadata")}
+    if not isinstance(shown := item.get("shown_to_llm") or [], list | tuple):
+        shown = [shown]
+    known = ("title", "text", "evidence", "metadata", "shown_to_llm")
+    others = {key: value for key, value in item.items() if key not in known}
     metadata = {key: value for key, value in others.items() if value not in (None, "")}
     evidence = tuple((start, end) for start, end in spans)
-    return CasePassage(str(item.get("title") or ""), text, evidence, metadata | _mapping(row, item, "metadata"))
+    return CasePassage(
+        str(item.get("title") or ""), text, evidence, metadata | _mapping(row, item, "metadata"), tuple(map(str, shown))
+    )
 
 
 def _mapping(row: Row, fields: Mapping[str, Any], key: str) -> dict[str, Any]:

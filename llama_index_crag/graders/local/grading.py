@@ -22,7 +22,7 @@ from llama_index_crag.graders.local.scoring import Signals, Weights, shipped_wei
 from llama_index_crag.graders.local.windows import fold, windows_of
 from llama_index_crag.graders.local.worth import best_strips, strip_scores
 from llama_index_crag.language import unreadable
-from llama_index_crag.nodes import Span, metadata_lines, text_of, title_of
+from llama_index_crag.nodes import Span, metadata_lines, origin_of, text_of, title_of
 from llama_index_crag.request import read_request
 from llama_index_crag.strips import Passage
 from llama_index_crag.verdict import Verdict
@@ -38,8 +38,6 @@ _FIRM_YES = 1.5
 """A window that repeats the question fools the smaller models, so the judge must be this sure of it."""
 _CLEAR_NO = -0.5
 """Below this the judge's doubt outweighs any likeness: a passage on another drug is as similar as the answer."""
-_SURE = 0.55
-"""From this score a cascade does not ask its second grader."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,6 @@ class JudgeGrading:
     def __init__(self, cross_encoder: ModelSpec, embedder: ModelSpec | None, judge: ModelSpec | None) -> None:
         self._specs = cross_encoder, embedder, judge
         self.weights = shipped_weights(embedder=bool(embedder), judge=bool(judge))
-        self.unsure = self.weights.scale.incorrect, max(_SURE, self.weights.scale.correct)
 
     def grade(self, question: str, nodes: Sequence[NodeWithScore], weights: Weights) -> list[Grade]:
         loaded = iter(load(*filter(None, self._specs)))  # All at once, so that no later question starts a download.
@@ -82,8 +79,8 @@ def _grade(
     embedder: Model | None,
     judge: Model | None,
 ) -> list[Grade]:
-    passages = [Passage(text_of(node), title_of(node, for_llm=True)) for node in nodes]
-    metadata = [metadata_lines(node) for node in nodes]
+    passages = [Passage(text_of(node), title_of(node, for_llm=True), origin=origin_of(node)) for node in nodes]
+    metadata = [[*metadata_lines(node), *_lead_ins(own, passages)] for node, own in zip(nodes, passages, strict=True)]
     echoes = {i for i, passage in enumerate(passages) if is_echo(question, passage.text)}
     windows = [
         window
@@ -103,6 +100,7 @@ def _grade(
             clues = [
                 {
                     "rival": is_rival(part, text),
+                    "only_headings": all(map(passage.is_furniture, range(len(passage.strips)))),
                     "missing_names": missing_names(part, text),
                     "beyond_models": is_beyond_the_models(question, part, passage.text, cross_encoder.tokenizer),
                 }
@@ -111,7 +109,7 @@ def _grade(
             rivals = {i for i, clue in enumerate(clues) if clue["rival"]}
             readings = funnel.read(part, rivals, whole=whole, is_subject=bool(subjects))
             by_part.append(_best_of_each_node(part, readings, clues, weights))
-            scores = strip_scores(part, readings, passages)
+            scores = strip_scores(part, readings, passages, {i for i, c in enumerate(clues) if c["beyond_models"]})
             worth = [list(map(max, old, new)) for old, new in zip(worth, scores, strict=True)]
 
     unanswered = [max(found.score for found in part.values()) < weights.scale.correct for part in by_part]
@@ -125,6 +123,11 @@ def _grade(
             grade = Grade(0.0, "only repeats the question" if i in echoes else "no words")
         grades.append(replace(grade, strip_scores=tuple(worth[i])))
     return grades
+
+
+def _lead_ins(passage: Passage, passages: Sequence[Passage]) -> list[str]:
+    """The node straight before this one, if it is a lone heading, question or caption."""
+    return [other.text for other in passages if passage.follows(other) and len(other.strips) == 1]
 
 
 def _best_of_each_node(
@@ -159,7 +162,8 @@ def _grade_of(found: _Finding, passage: Passage, weights: Weights, *, other_part
     signals = {**found.signals, "other_part_missing": float(other_part_missing)}
     score = weights.score(signals)
     verdict = weights.scale.verdict(score)
-    if verdict is Verdict.INCORRECT and not signals["off_topic"]:
+    # One word, such as an acronym, is too little to be sure of a topic.
+    if verdict is Verdict.INCORRECT and not (signals["off_topic"] and signals["words"] > 1):
         signals[DOUBTED] = 1.0
     answer: Span | None = None
     if verdict is Verdict.CORRECT and (strips := best_strips(found.part, passage, found.reading)):
