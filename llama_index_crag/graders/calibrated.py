@@ -15,7 +15,7 @@ from llama_index_crag.strips import Passage
 from llama_index_crag.verdict import Thresholds
 
 _MARGIN = 0.005
-_JUDGE_SIGNAL, _READER_SIGNAL = "words", "crowd"
+_JUDGE_SIGNAL, _READER_SIGNAL = "other_part_missing", "crowd"
 """Signals that only the default local grader gives, and only that of the first release."""
 
 

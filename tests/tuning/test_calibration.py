@@ -152,7 +152,7 @@ class Signals(LocalGrader):
         signals |= {"relevance": relevance, "answer": answer, "length": 0.5}
         signals |= dict.fromkeys(("judged_no", "rival", "unjudged", "echo", "only_headings", "other_part_missing"), 0.0)
         signals |= {"judge": answer, "similarity": 0.5, "words": 4, "on_topic": 0, "off_topic": 0, "beyond_models": 0}
-        unused = "words" if self.reader else "crowd"
+        unused = "other_part_missing" if self.reader else "crowd"
         return [Grade(self.weights.score(signals), signals={k: v for k, v in signals.items() if k != unused})]
 
 
