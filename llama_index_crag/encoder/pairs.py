@@ -78,7 +78,7 @@ def _best_span(window: _Window, logits: Floats) -> Answer:
 
 def _read(model: Model, question: str, texts: Sequence[Text]) -> Iterator[tuple[_Window, Floats]]:
     encode = model.tokenizer.encode
-    asked = encode(_ends(question.strip(), _MAX_QUESTION_CHARACTERS)).ids
+    asked = encode(both_ends(question.strip(), _MAX_QUESTION_CHARACTERS)).ids
     if len(asked) > (limit := model.room // 4):
         asked = asked[: limit // 2] + asked[-(limit // 2) :]  # What is asked comes first or last in a long message.
     cut = []
@@ -95,5 +95,6 @@ def _read(model: Model, question: str, texts: Sequence[Text]) -> Iterator[tuple[
     return ((window, run.result()) for window, run in zip(cut, runs, strict=True))
 
 
-def _ends(text: str, limit: int) -> str:
+def both_ends(text: str, limit: int) -> str:
+    """The text, or its start and its end if it has more than `limit` characters."""
     return text if len(text) <= limit else f"{text[: limit // 2]} {text[-(limit // 2) :]}"

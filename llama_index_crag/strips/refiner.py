@@ -19,7 +19,7 @@ from llama_index_crag.words import content_words
 _KEEP = 0.5
 _ANSWER = 2.0
 _SURROUNDINGS = 300
-"""Characters on each side of a chosen block. Each block that starts within them is kept too."""
+"""Characters on each side of a chosen block. Each block that comes within them is kept too."""
 _SHORT_PASSAGE, _SHORT_RETRIEVAL = 1000, 2000
 """Characters in one passage and in all together, up to which a cut saves too little to be worth its risk."""
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from llama_index_crag.encoder.checkpoint import Floats
 from llama_index_crag.encoder.model import Model
-from llama_index_crag.encoder.pairs import Text, relevance
+from llama_index_crag.encoder.pairs import Text, both_ends, relevance
 from llama_index_crag.encoder.vectors import vectors
 from llama_index_crag.graders.local.judge import ask_judge
 from llama_index_crag.graders.local.windows import Window
@@ -103,9 +103,7 @@ class Funnel:
     def _similarities(self, question: str) -> Floats | None:
         if self._embedder is None or self._vectors is None:
             return None
-        half = _LONGEST_QUESTION // 2
-        ends = question if len(question) <= _LONGEST_QUESTION else f"{question[:half]} {question[-half:]}"
-        similarities: Floats = self._vectors @ vectors(self._embedder, [ends])[0]
+        similarities: Floats = self._vectors @ vectors(self._embedder, [both_ends(question, _LONGEST_QUESTION)])[0]
         return similarities
 
     def _relevances(self, question: str, similarities: Floats | None) -> Floats:
