@@ -1,4 +1,4 @@
-"""Corrective RAG for LlamaIndex: grade what was retrieved, trim it, search a fallback, or refuse.
+"""Corrective RAG for LlamaIndex: grade what was retrieved, look deeper, search a fallback, and say what is missing.
 
 Add `CorrectivePostprocessor` to an engine that you have, or use `CorrectiveQueryEngine` in its place.
 `correction_of(response)` then says what was decided, and why.
@@ -20,7 +20,8 @@ _keep_old_import_paths()
 
 if TYPE_CHECKING:
     from llama_index_crag.answer.check import CheckAnswer as CheckAnswer
-    from llama_index_crag.answer.prompts import DEFAULT_REFUSAL as DEFAULT_REFUSAL
+    from llama_index_crag.answer.gap import GAP_RULE as GAP_RULE
+    from llama_index_crag.answer.refusal import DEFAULT_REFUSAL as DEFAULT_REFUSAL
     from llama_index_crag.correction.freshness import Freshness as Freshness
     from llama_index_crag.correction.notes import correction_of as correction_of
     from llama_index_crag.correction.notes import corrections_of as corrections_of
@@ -51,8 +52,9 @@ _HOMES = {
     "CorrectiveQueryEngine": "engine",
     "CorrectiveTool": "integrations",
     "CragError": "errors",
-    "DEFAULT_REFUSAL": "answer.prompts",
+    "DEFAULT_REFUSAL": "answer.refusal",
     "Freshness": "correction.freshness",
+    "GAP_RULE": "answer.gap",
     "Limits": "correction.run",
     "NoCorrectionError": "errors",
     "Policy": "correction.policy",

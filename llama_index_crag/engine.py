@@ -18,8 +18,8 @@ from llama_index.core.response_synthesizers import BaseSynthesizer, get_response
 from llama_index.core.schema import NodeWithScore, QueryBundle
 
 from llama_index_crag.answer.check import CheckAnswer, read_check_option
-from llama_index_crag.answer.prompts import DEFAULT_REFUSAL as DEFAULT_REFUSAL
-from llama_index_crag.answer.prompts import build_synthesizer
+from llama_index_crag.answer.prompts import has_generator, tokens_for_context
+from llama_index_crag.answer.refusal import DEFAULT_REFUSAL as DEFAULT_REFUSAL
 from llama_index_crag.answer.respond import Answering, with_streaming
 from llama_index_crag.correction.notes import RetrievedEvidence, corrections_of
 from llama_index_crag.correction.record import Correction
@@ -30,11 +30,12 @@ from llama_index_crag.monitoring.monitor import Monitoring
 from llama_index_crag.postprocessor import RETRY, CorrectivePostprocessor, Fallback, list_fallbacks
 from llama_index_crag.runtime.calls import AWAITING, BLOCKING, Calls, run_blocking
 from llama_index_crag.runtime.nodes import copy_of
-from llama_index_crag.runtime.options import parameter_names, reject_unknown
+from llama_index_crag.runtime.options import check_type, parameter_names, reject_unknown
 from llama_index_crag.sources import RetrieverSource, Source
+from llama_index_crag.sources.own_index import OwnIndex, can_go_deeper
 from llama_index_crag.verdict import Verdict
 
-_NOT_FOR_RETRIEVERS = {"llm", "callback_manager", "refusal", "check_answer", "shadow", "monitor"}
+_NOT_FOR_RETRIEVERS = {"llm", "callback_manager", "refusal", "check_answer", "look_deeper", "shadow", "monitor"}
 
 
 class CorrectiveQueryEngine(RetrieverQueryEngine):
@@ -112,8 +113,9 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
         callback_manager: CallbackManager | None = None,
         *,
         corrector: CorrectivePostprocessor | None = None,
-        refusal: str = DEFAULT_REFUSAL,
+        refusal: str | None = None,
         check_answer: bool | CheckAnswer = False,
+        look_deeper: bool = True,
     ) -> None:
         _check_retriever(retriever)
         _check_corrector(corrector)
@@ -124,13 +126,12 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
             )
         if any(isinstance(p, CorrectivePostprocessor) for p in node_postprocessors or ()):
             raise ValueError("This would correct twice: pass the CorrectivePostprocessor as corrector= instead.")
-        if not refusal.strip():
+        check_type("look_deeper=", look_deeper, bool, "True or False")
+        if refusal is not None and not refusal.strip():
             raise ValueError("refusal= must be the text to give when nothing supports an answer; it is blank.")
         self.corrector = corrector or CorrectivePostprocessor()
-        self._refusal, self._check = refusal, read_check_option(check_answer)
-        synthesizer = response_synthesizer or build_synthesizer(
-            refusal, bool(self.corrector.shadow), callback_manager=callback_manager
-        )
+        self._refusal, self._check, self._look_deeper = refusal, read_check_option(check_answer), look_deeper
+        synthesizer = response_synthesizer or get_response_synthesizer(callback_manager=callback_manager)
         super().__init__(retriever, synthesizer, node_postprocessors, callback_manager)
 
     @classmethod
@@ -176,8 +177,9 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
         corrector: CorrectivePostprocessor | None = None,
         fallback: Fallback = None,
         grader_llm: LLM | None = None,
-        refusal: str = DEFAULT_REFUSAL,
+        refusal: str | None = None,
         check_answer: bool | CheckAnswer = False,
+        look_deeper: bool = True,
         shadow: bool | Shadow = False,
         monitor: Monitoring = None,
         **options: Any,
@@ -218,16 +220,17 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
         """
         _check_retriever(retriever)
         _check_options(options, parameter_names(get_response_synthesizer) | parameter_names(cls.from_args))
-        retry = _retry_source(retriever, node_postprocessors or ())
+        retry: Source | None = _retry_source(retriever, node_postprocessors or ())
+        if look_deeper and grader_llm is None and can_go_deeper(retriever):
+            retry = None
         corrector = _choose_corrector(corrector, retry, fallback, grader_llm, shadow, monitor)
         manager = callback_manager or Settings.callback_manager
         if response_synthesizer is None:
             llm = resolve_llm(llm, callback_manager=manager) if llm else Settings.llm
-            response_synthesizer = build_synthesizer(
-                refusal, bool(corrector.shadow), llm=llm, callback_manager=manager, **options
-            )
+            given = {name: value for name, value in options.items() if value is not None}
+            response_synthesizer = get_response_synthesizer(llm=llm, callback_manager=manager, **given)
         parts = (retriever, response_synthesizer, node_postprocessors, manager)
-        return cls(*parts, corrector=corrector, refusal=refusal, check_answer=check_answer)
+        return cls(*parts, corrector=corrector, refusal=refusal, check_answer=check_answer, look_deeper=look_deeper)
 
     def with_retriever(self, retriever: BaseRetriever) -> Self:
         """Return a new engine that uses `retriever`, and shares this one's corrector, synthesizer and options.
@@ -238,7 +241,9 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
         if any(s.retry and getattr(s, "retriever", None) is self.retriever for s in self.corrector.parts.sources):
             raise ValueError("This engine's fallback retries its present retriever; build a new one with from_args.")
         parts = (retriever, self._response_synthesizer, self._node_postprocessors, self.callback_manager)
-        return type(self)(*parts, corrector=self.corrector, refusal=self._refusal, check_answer=self._check or False)
+        twin = type(self)(*parts, corrector=self.corrector, refusal=self._refusal, check_answer=self._check or False)
+        twin._look_deeper = self._look_deeper
+        return twin
 
     def retrieve(self, query_bundle: QueryBundle | str) -> list[NodeWithScore]:
         """Retrieve and correct, without writing an answer. The monitor gets its record at once.
@@ -304,13 +309,19 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
     # A query's three steps, which the chat engine takes too. They are no part of the supported API.
 
     def start_run(self, calls: Calls) -> Run:
-        return self.corrector.start_run(calls, self.callback_manager)
+        run = self.corrector.start_run(calls, self.callback_manager)
+        run.reader = "our engine" if has_generator(self._response_synthesizer) else None
+        return run
 
     async def retrieve_and_correct(self, begun: Run, query: QueryBundle) -> Run:
         """The run to answer from. The monitor is told only of a failure, since the answer is still to come."""
         try:
             if not begun.shadow:
                 begun.parts.limits.check_question(query.query_str)
+            if self._look_deeper and not begun.shadow:
+                room = tokens_for_context(self._response_synthesizer)
+                begun.index = OwnIndex(self.retriever, self._postprocess, query, room)
+                await begun.index.embed_question(begun.calls)
             nodes = await begun.calls.either(super().retrieve, super().aretrieve, query)
             return await self.corrector.correct_for_engine(begun, query.query_str, nodes)
         except BaseException as error:
@@ -332,6 +343,9 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
         if streaming is not None:
             answering.synthesizer = with_streaming(answering.synthesizer, streaming)
         return await answering.respond()
+
+    async def _postprocess(self, calls: Calls, nodes: list[NodeWithScore], query: QueryBundle) -> list[NodeWithScore]:
+        return await calls.either(self._apply_node_postprocessors, self._async_apply_node_postprocessors, nodes, query)
 
     def _start_answering(self, run: Run, query: QueryBundle) -> Answering:
         return Answering(run, query, self._response_synthesizer, self._refusal, self._check, self.corrector.reporter)
@@ -402,7 +416,7 @@ def _retry_source(retriever: BaseRetriever, postprocessors: Sequence[BaseNodePos
 
 def _choose_corrector(
     given: CorrectivePostprocessor | None,
-    retry: Source,
+    retry: Source | None,
     fallback: Fallback,
     grader_llm: LLM | None,
     shadow: bool | Shadow,
@@ -410,7 +424,8 @@ def _choose_corrector(
 ) -> CorrectivePostprocessor:
     _check_corrector(given)
     if given is None:
-        sources = [retry if item == RETRY else item for item in list_fallbacks(fallback)]
+        named = (retry if item == RETRY else item for item in list_fallbacks(fallback))
+        sources = [source for source in named if source is not None]
         return CorrectivePostprocessor(fallback=sources, llm=grader_llm, shadow=shadow, monitor=monitor)
     if fallback is not None or grader_llm is not None:
         raise ValueError(

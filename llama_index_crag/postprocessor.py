@@ -52,7 +52,8 @@ class _EngineCall:
     """An engine's call of `correct`, whose released signature has no room for a run."""
 
     corrector: "CorrectivePostprocessor"
-    begun: Run
+    begun: Run | None = None
+    """None for a stock engine."""
     corrected: list[tuple[Run, Correction]] = field(default_factory=list)
 
 
@@ -309,6 +310,7 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
                 run.calls = begun.calls
                 return run
         begun.resume(correction)
+        begun.index = None  # The subclass may have taken nodes away, and would not see what a later look adds.
         begun.shadowing = call.corrected[-1][0].shadowing if call.corrected else None
         return begun
 
@@ -316,8 +318,12 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
         call = _engine_call.get()
         if call is None or call.corrector is not self:
             return await self._correct_and_report(self.start_run(calls), question, nodes, may_skip=True)
-        run = replace(self.start_run(calls, call.begun.callbacks), ledger=call.begun.ledger)
         with setting(_engine_call, None):  # A source may use this corrector too.
+            if (begun := call.begun) is None:
+                run = replace(self.start_run(calls), reader="stock engine")
+                return await self._correct_and_report(run, question, nodes, may_skip=True)
+            run = self.start_run(calls, begun.callbacks)
+            run.ledger, run.reader, run.index = begun.ledger, begun.reader, begun.index
             correction = await self._correct(run, question, nodes, may_skip=True)
         call.corrected.append((run, correction))
         return correction
@@ -363,13 +369,15 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
     def _postprocess_nodes(
         self, nodes: list[NodeWithScore], query_bundle: QueryBundle | None = None
     ) -> list[NodeWithScore]:
-        return self._nodes_of(self.correct(self._question_of(query_bundle), nodes))
+        with setting(_engine_call, _EngineCall(self)):
+            return self._nodes_of(self.correct(self._question_of(query_bundle), nodes))
 
     @dispatcher.span
     async def _apostprocess_nodes(
         self, nodes: list[NodeWithScore], query_bundle: QueryBundle | None = None
     ) -> list[NodeWithScore]:
-        return self._nodes_of(await self.acorrect(self._question_of(query_bundle), nodes))
+        with setting(_engine_call, _EngineCall(self)):
+            return self._nodes_of(await self.acorrect(self._question_of(query_bundle), nodes))
 
     def _question_of(self, query_bundle: QueryBundle | None) -> str:
         """Raises if this cannot work as a step of a stock engine."""

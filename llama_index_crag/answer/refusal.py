@@ -1,107 +1,72 @@
-"""Recognising the generator's refusal: in a whole answer, and in the first tokens of a stream.
+"""Recognising a refusal sentence, which a user's own template may ask for in place of the gap line.
 
-An LLM that is told to reply with one exact sentence often apologises first, gives its reason, or adds a word or two.
+An LLM that is told to reply with one exact sentence often apologises first, gives its reason, or changes a word.
 """
 
 import re
 from collections.abc import Sequence
+from difflib import SequenceMatcher
+from itertools import dropwhile
 
-from llama_index_crag.text.clean import is_still_thinking, without_thinking
+from llama_index_crag.answer.gap import Gap
+from llama_index_crag.text.clean import without_thinking
 from llama_index_crag.text.words import sentences_of, word_set
 
-_ACCUMULATED = re.compile(r"(?:^|\n-{5,}\n)Response \d+: ")
+DEFAULT_REFUSAL = "I could not find the answer in the available sources."
+"""What an engine answers when it has nothing to give the generator, unless it was given another text as `refusal`.
+
+A template or system prompt of your own may ask for this sentence, and the engine then recognises it. To learn whether a
+response is a refusal, read `correction_of(response).refused` rather than compare its text.
+"""
+
 _DISTINCTIVE_WORDS = 4
 """A shorter refusal, such as "No", must be the whole reply."""
-_MOST_ADDED_WORDS = 3
-_SOURCES = "context passage passages document documents source sources information"
-_LEAD_IN = word_set(
+_ALIKE, _MOST_ADDED_WORDS = 0.8, 3
+_SOURCES = word_set("context passage passages document documents source sources information")
+_LEAD_IN = _SOURCES | word_set(
     "answer sorry i m am but unfortunately apologies apologize apologise afraid so therefore",
-    f"based on according to from the given provided {_SOURCES}",
+    "based on according to from the given provided",
 )
-_OPENS_A_LACK = _LEAD_IN | {"do", "does"}
-_ON_THE_SOURCES = word_set(_SOURCES, "mention mentions mentioned provide provides")
-_AFTER_A_LACK = _LEAD_IN | {"it", "is"}
-_NOT = re.compile(r"n['\u2019]t\b")
-_CANNOT = re.compile(r"\bcan(?:not|['\u2019]t)\b")
-_ENDS_OF_NEGATIONS = ("", "t", "ot", "'t")
-"""What may still come of a word that is read as two, such as "couldn't" or "cannot"."""
+_LACK = word_set("no not t only")
 
 
-def is_refusal(answer: str, refusal: str) -> bool:
-    """Whether the answer is the refusal, whatever its case, lead-in or reason. A partial answer is not."""
-    parts = [part for part in map(without_thinking, _ACCUMULATED.split(answer)) if part.strip()]
-    wanted = _plain_words(refusal)
-    return bool(parts) and all(
-        any(_is_refusal_with_reason(words, wanted) for words in _without_lead_in(part)) for part in parts
-    )
+def read_refusal(reply: str, refusals: Sequence[str]) -> Gap | None:
+    """A total gap if the reply has one of the refusals and no answer, and a partial one if it has more to say."""
+    said = without_thinking(reply)
+    sentences = [_words_of(sentence) for sentence in sentences_of(said)]
+    for refusal in refusals:
+        wanted, count = _words_of(refusal), len(list(sentences_of(refusal)))
+        if _words_of(said) == wanted:
+            return Gap(is_total=True)
+        for at in range(len(sentences) if len(wanted) >= _DISTINCTIVE_WORDS else 0):
+            if _is_like([word for words in sentences[at : at + count] for word in words], wanted):
+                return Gap(is_total=all(map(_is_excuse, sentences[:at] + sentences[at + count :])))
+    return None
 
 
-def may_become_refusal(beginning: str, refusal: str) -> bool:
-    """Whether an answer that begins so is the refusal, or could still turn out to be."""
-    if is_still_thinking(beginning) or is_refusal(beginning, refusal):
+def may_become_refusal(beginning: str, refusals: Sequence[str]) -> bool:
+    """Whether a streamed reply that begins so opens with one of the refusals, as far as it goes."""
+    said = " ".join(_past_lead_in(_words_of(without_thinking(beginning))))
+    if any(word.startswith(said) for word in _LEAD_IN):
         return True
-    said, wanted = without_thinking(beginning), _plain_words(refusal)
-    if not any(map(str.isalnum, said)):
-        return True
-    for text in (said + ending for ending in _ENDS_OF_NEGATIONS):
-        for words in _without_lead_in(text):
-            if _match(words, wanted)[0] == len(wanted) >= _DISTINCTIVE_WORDS:
-                return True  # Only its end shows whether what follows is a reason or an answer.
-            is_cut = bool(words) and text[-1].isalnum()  # Its last word may go on.
-            whole, last = (words[:-1], words[-1]) if is_cut else (words, "")
-            matched, used = _match(whole, wanted)
-            is_under_way = used == len(whole) and matched < len(wanted)
-            if is_under_way and (_takes_added_words(matched, wanted) or wanted[matched].startswith(last)):
-                return True
-            if _OPENS_A_LACK.issuperset(whole) and any(word.startswith(last) for word in (*_OPENS_A_LACK, "not")):
-                return True
-    return False
+    wanted = (" ".join(_past_lead_in(_words_of(refusal))) for refusal in refusals)
+    return any(each.startswith(said) or (each and said.startswith(each)) for each in wanted)
 
 
-def _without_lead_in(text: str) -> list[list[str]]:
-    """The text's words from each place at which the refusal could begin: after an apology, or a stated lack."""
-    sentences = [_plain_words(sentence) for sentence in sentences_of(text)]
-    lacks = next((place for place, words in enumerate(sentences) if not _states_a_lack(words)), len(sentences))
-    found = []
-    for skipped in range(lacks + 1):
-        words = [word for sentence in sentences[skipped:] for word in sentence]
-        lead_in = _AFTER_A_LACK if skipped else _LEAD_IN
-        leading = next((place for place, word in enumerate(words) if word not in lead_in), len(words))
-        found += [words[start:] for start in range(min(leading, 20) + 1)]
-    return found
+def _is_like(words: list[str], refusal: list[str]) -> bool:
+    """Whether a sentence has most of the refusal's words in their order, and few others."""
+    matched = sum(block.size for block in SequenceMatcher(None, words, refusal).get_matching_blocks())
+    return matched >= _ALIKE * len(refusal) and len(_past_lead_in(words)) - matched <= _MOST_ADDED_WORDS
 
 
-def _states_a_lack(words: Sequence[str]) -> bool:
-    """Whether a sentence is like "The context does not say"."""
-    return "not" in words and not _ON_THE_SOURCES.isdisjoint(words)
+def _is_excuse(words: list[str]) -> bool:
+    """Whether a sentence only apologises, or says what the sources lack."""
+    return _LEAD_IN.issuperset(words) or not (_SOURCES.isdisjoint(words) or _LACK.isdisjoint(words))
 
 
-def _is_refusal_with_reason(words: Sequence[str], refusal: Sequence[str]) -> bool:
-    matched, used = _match(words, refusal)
-    if matched < len(refusal) or not (rest := words[used:]):
-        return matched == len(refusal)
-    # "However, it has sesame" is an answer after all. "It names a supplier, but not the dahl" is still the reason.
-    turn = next((place for place, word in enumerate(rest) if word in ("but", "however")), None)
-    is_reason = turn is None or (not {"no", "not"}.isdisjoint(rest[turn:]) and not _ON_THE_SOURCES.isdisjoint(rest))
-    return is_reason and len(refusal) >= _DISTINCTIVE_WORDS
+def _past_lead_in(words: list[str]) -> list[str]:
+    return list(dropwhile(_LEAD_IN.__contains__, words))
 
 
-def _match(words: Sequence[str], refusal: Sequence[str]) -> tuple[int, int]:
-    """How many of the refusal's words the text opens with, and in how many of its own. A few may be added."""
-    matched = used = 0
-    while matched < len(refusal) and used < len(words):
-        if words[used] == refusal[matched]:
-            matched += 1
-        elif not _takes_added_words(matched, refusal) or used - matched >= _MOST_ADDED_WORDS:
-            break
-        used += 1
-    return matched, used
-
-
-def _takes_added_words(matched: int, refusal: Sequence[str]) -> bool:
-    """Only the second half of a long refusal does, so that a stream is not held back for a common opening."""
-    return 2 * matched >= len(refusal) > _DISTINCTIVE_WORDS
-
-
-def _plain_words(text: str) -> list[str]:
-    return re.findall(r"\w+", _NOT.sub(" not", _CANNOT.sub("can not", text.casefold()))) or text.split()
+def _words_of(text: str) -> list[str]:
+    return re.findall(r"\w+", text.casefold()) or text.split()

@@ -1,4 +1,4 @@
-"""From a corrected run to a response: the answer or the refusal, the second loop, the check and a late hand-over.
+"""From a corrected run to a response: the answer, further ones after a gap, the check and a late hand-over.
 
 Whatever is learnt from the answer goes into the run. When the answer is over, which for a stream is when it has been
 read, the run's record is written into the notes and reported.
@@ -17,14 +17,15 @@ from llama_index.core.base.response.schema import (
     Response,
     StreamingResponse,
 )
-from llama_index.core.llms.structured_llm import StructuredLLM
 from llama_index.core.response_synthesizers import Accumulate, BaseSynthesizer
 from llama_index.core.schema import NodeWithScore, QueryBundle
 
 from llama_index_crag.answer.check import CheckAnswer, check_answer
-from llama_index_crag.answer.prompts import DEFAULT_REFUSAL, offers_refusal
-from llama_index_crag.answer.refusal import is_refusal as is_refusal
-from llama_index_crag.answer.search_again import search_after_refusal, search_for_support, sources_after_refusal
+from llama_index_crag.answer.gap import Gap
+from llama_index_crag.answer.prompts import asks_for_gap_line, can_report_gap, is_structured, with_rules
+from llama_index_crag.answer.refusal import DEFAULT_REFUSAL
+from llama_index_crag.answer.reply import Reply
+from llama_index_crag.answer.search_again import may_search_after_gap, search_after_gap, search_for_support
 from llama_index_crag.answer.stream import Stream, follow_stream, name_failure
 from llama_index_crag.correction.decline import hand_over
 from llama_index_crag.correction.notes import SMALL_TALK_NOTICE, notice_node, write_record
@@ -44,8 +45,8 @@ EMPTY = "Empty Response"
 STALE_NOTE = "\n\n(This rests on a source that may be out of date: "
 NO_ANSWER = "The generator gave no answer."
 NEVER_REFUSES = (
-    "Policy(ambiguous='answer_then_search') searches when the generator refuses, but the prompt does not offer the "
-    "refusal. Ask for DEFAULT_REFUSAL in your template, or pass the sentence that it asks for as refusal=."
+    "Policy(ambiguous='answer_then_search') searches when the generator finds a gap, but the prompt gives it no way to "
+    "say so. Put GAP_RULE into your template."
 )
 
 
@@ -62,22 +63,32 @@ class StructuredRefusal(PydanticResponse):
         return Response(self.refusal, self.source_nodes, self.metadata)
 
 
+@dataclass(frozen=True)
+class _Answer:
+    """A response, what it says is missing, and the texts in it that could be right or wrong."""
+
+    response: RESPONSE_TYPE
+    gap: Gap | None = None
+    claims: Sequence[str] = ()
+
+
 @dataclass(eq=False)
 class Answering:
     """The answering of one run. It never holds the response, which would keep an abandoned stream alive.
 
     Args:
+        refusal: the text that the user wants whenever nothing answers. None leaves the words to the generator.
         retry_source: gives the engine's retriever as a source. Without it, as for `synthesize`, an unsupported answer
             is not retried, and a refusal is not handed over.
         context: what the generator gets, where that is not `run.nodes`.
         is_reported: whether the monitor has been told of this run already, as it has by `retrieve`.
-        on_new_evidence: is awaited when a search after a refusal has added evidence, before the generator gets it.
+        on_new_evidence: is awaited when a search after a gap has added evidence, before the generator gets it.
     """
 
     run: Run
     query: QueryBundle
     synthesizer: BaseSynthesizer
-    refusal: str
+    refusal: str | None
     check: CheckAnswer | None
     reporter: Reporter
     retry_source: Callable[[], Source] | None = None
@@ -87,22 +98,24 @@ class Answering:
     on_new_evidence: Callable[[], Awaitable[None]] | None = None
     _lone_note: dict[str, Any] = field(default_factory=dict)
     """Carries the record in a response that may have no evidence node."""
-    _generated: bool = False
+    _asked: BaseSynthesizer | None = None
+    """The synthesizer as it was last asked, with its rules. It is None until the generator has been called."""
     _earlier_notes: list[dict[str, Any]] = field(default_factory=list)
-    """Those of evidence that has since been recomposed. A refusal that stands still lists its nodes."""
+    """Those of evidence that has since been recomposed. An answer that stands still lists its nodes."""
 
     async def respond(self) -> RESPONSE_TYPE:
         run = self.run
         try:
-            response = await self._answer()
-            if run.refused_by == "generator" and self.may_search_after_refusal:
-                response = await self.answer_after_refusal() or response
-            if run.unsupported and self._on_unsupported == "retry" and self.retry_source:
-                response = await self._answer_with_more_support(self.retry_source()) or response
+            answer = await self._answer_filling_gaps()
+            response = answer.response
+            if not isinstance(response, Stream):
+                await self._accept(answer)
+                if run.unsupported and not run.refused and self._on_unsupported == "retry" and self.retry_source:
+                    response = await self._answer_with_more_support(self.retry_source()) or response
             if not isinstance(response, Stream):
                 is_withdrawn = run.unsupported and self._on_unsupported == "refuse"
                 if is_withdrawn:
-                    run.refused_by = "check"
+                    run.refused_by = run.refused_by or "check"
                 if await self._hand_over_late() or is_withdrawn:
                     response = self._refuse()
         except BaseException as error:
@@ -116,34 +129,44 @@ class Answering:
             self.publish(str(response) if self.reporter.monitor.listening else None)
         return response
 
-    # The second loop. For a stream, its wrapper takes these steps while the user reads.
+    # Answering again after a gap. For a stream, its wrapper takes these steps before the user sees a token.
+
+    async def _answer_filling_gaps(self) -> _Answer:
+        answer = self._read(await self._generate())
+        while answer.gap and (response := await self.answer_again(answer.gap)):
+            further = self._read(response)
+            if further.gap and further.gap.is_total and not answer.gap.is_total:
+                break
+            answer = further
+        return answer
 
     @property
-    def may_search_after_refusal(self) -> bool:
-        return self._generated and not self.run.searched_after_refusal and bool(sources_after_refusal(self.run))
+    def may_search_again(self) -> bool:
+        return self._asked is not None and may_search_after_gap(self.run)
 
-    async def answer_after_refusal(self) -> RESPONSE_TYPE | None:
-        """Search the sources that are left, and answer once more. None if the refusal stands."""
-        run, refused_nodes = self.run, self.run.nodes
-        self._earlier_notes += [node.node.metadata[KEY] for node in refused_nodes]
+    async def answer_again(self, gap: Gap) -> RESPONSE_TYPE | None:
+        """Search for what is missing, and answer once more. None if the last answer stands."""
+        run = self.run
+        if not self.may_search_again:
+            return None
+        self._earlier_notes += [node.node.metadata[KEY] for node in run.nodes]
         # Refused evidence may still be half of the answer. But it must not crowd the new out under a token cap, and a
         # synthesizer that answers from each node alone would only refuse it again.
-        keep_refused = not run.parts.refiner.max_tokens and not isinstance(self.synthesizer, Accumulate)
-        if not await search_after_refusal(run, keep_refused=keep_refused):
+        start_afresh = gap.is_total and (bool(run.parts.refiner.max_tokens) or isinstance(self.synthesizer, Accumulate))
+        if not await search_after_gap(run, gap, start_afresh=start_afresh):
             return None
         if self.on_new_evidence:
             await self.on_new_evidence()
-        added_by_caller = [node for node in self.context if keep_refused and KEY not in node.node.metadata]
-        self.context, run.refused_by, run.unsupported = added_by_caller and [*run.nodes, *added_by_caller], None, ()
+        added_by_caller = [node for node in self.context if not start_afresh and KEY not in node.node.metadata]
+        self.context = added_by_caller and [*run.nodes, *added_by_caller]
         try:
-            return await self._answer()
+            return await self._generate()
         except Exception as error:
-            self.let_refusal_stand(error)
+            self.let_last_answer_stand(error)
             return None
 
-    def let_refusal_stand(self, error: Exception) -> None:
-        self.run.refused_by = "generator"
-        self.run.warnings.append(f"The refusal stands, because the second answer failed: {describe_error(error)}")
+    def let_last_answer_stand(self, error: Exception) -> None:
+        self.run.warnings.append(f"The first answer stands, because the second failed: {describe_error(error)}")
 
     async def _answer_with_more_support(self, retriever: Source) -> RESPONSE_TYPE | None:
         """None if the second answer fails, so that the first stands with its flags."""
@@ -151,117 +174,148 @@ class Answering:
         self._earlier_notes += [node.node.metadata[KEY] for node in run.nodes]
         await search_for_support(run, retriever)
         try:
-            return await self._answer()
+            answer = self._read(await self._generate())
         except Exception as error:
             run.unsupported = flagged
-            run.warnings.append(f"The first answer stands, because the second failed: {describe_error(error)}")
+            self.let_last_answer_stand(error)
             return None
+        await self._accept(answer)
+        return answer.response
 
     @property
     def _on_unsupported(self) -> str:
         return self.check.on_unsupported if self.check and not self.run.shadow else "flag"
 
-    async def _answer(self) -> RESPONSE_TYPE:
-        """One answer, read and checked unless it is a stream."""
+    # One answer.
+
+    async def _generate(self) -> RESPONSE_TYPE:
         run, nodes = self.run, list(self.context or self.run.nodes)
         if not nodes and not run.shadow:
             if run.refused:
                 return self._refuse()
             nodes = [notice_node(run.record(), SMALL_TALK_NOTICE)]
             self._lone_note = nodes[0].node.metadata[KEY]
-        twins = self.synthesizer.synthesize, self.synthesizer.asynthesize
+        asked = self.synthesizer
+        if not (run.shadow or run.is_small_talk):
+            has_web_text = any(node.node.metadata.get(KEY, {}).get("web") for node in nodes)
+            asked = with_rules(asked, self.refusal, has_web_text=has_web_text)
         try:
             response = await run.calls.either(
-                *twins, query=self.query, nodes=nodes, additional_source_nodes=self.extra_sources
+                asked.synthesize,
+                asked.asynthesize,
+                query=self.query,
+                nodes=nodes,
+                additional_source_nodes=self.extra_sources,
             )
         except ValueError as error:
             # Where a structure was asked for, LlamaIndex's parser raises on a bare refusal, and quotes it.
-            if run.shadow or self.refusal not in str(error):
+            if run.shadow or self._refusal_text not in str(error):
                 raise
-            self._generated, run.refused_by = True, "generator"
-            return self._refuse()
-        self._generated = True
+            response = self._refuse()
+        self._asked = asked
         if not nodes:
             response.metadata = {**(response.metadata or {}), KEY: self._lone_note}
-        elif isinstance(response, PydanticResponse) and response.response is not None:
-            texts = list(_texts_in(response.response.model_dump(mode="json")))
-            self._note_outcome(texts)
-            await self._check(texts)
-        elif isinstance(response, Response) and response.response:
-            if response.response == EMPTY and not run.shadow:
-                run.refused_by = "generator"
-                run.warnings.append(NO_ANSWER)
-                return self._refuse()
-            response.response = await self._read(response.response)
         return response
 
-    async def _read(self, answer: str) -> str:
-        """Note whether the answer refuses or goes beyond the evidence, and give it as the user is to see it."""
-        run = self.run
-        await self._check([answer])
-        if run.shadow:
-            return answer
-        if not answer.strip():
-            run.warnings.append(NO_ANSWER)
-            answer = self.refusal
-        elif answer.startswith("Response 1: "):  # The "accumulate" modes answer from each node alone.
-            answer = answer.replace(f": {EMPTY}", f": {self.refusal}")
-        self._note_outcome([answer])
-        if run.refused:
-            return answer
-        given = {node.node_id for node in run.nodes}
-        reasons = {g.stale: None for g in run.record().all_grades if g.stale and g.kept and g.source_id in given}
-        return answer + (f"{STALE_NOTE}{'; '.join(reasons)}.)" if reasons else "")
+    def start_reply(self) -> Reply:
+        has_gap_rule = self._asked is not None and asks_for_gap_line(self._asked)
+        return Reply((self._refusal_text, DEFAULT_REFUSAL), has_gap_rule=has_gap_rule, is_verbatim=self.run.shadow)
 
-    def _note_outcome(self, texts: Sequence[str]) -> None:
-        """`texts` are the answer, or the fields of a structured one."""
+    def _whole_reply(self, text: str) -> Reply:
+        reply = self.start_reply()
+        reply.add(text, is_last=True)
+        return reply
+
+    def _read(self, response: RESPONSE_TYPE) -> _Answer:
+        """Find the answer's gap, and make its text what the user is to see. A stream is read by its wrapper."""
         run = self.run
+        if self._asked is None or isinstance(response, Stream):
+            return _Answer(response)
+        if isinstance(response, StructuredRefusal):
+            return _Answer(response, Gap(is_total=True))
+        if isinstance(response, PydanticResponse):
+            fields = _texts_in(response.response and response.response.model_dump(mode="json"))
+            replies = [self._whole_reply(text) for text in fields if text.strip()]
+            gap = next((reply.gap for reply in replies if reply.gap), None)
+            return _Answer(response, gap, [reply.text for reply in replies if not reply.is_only_a_refusal])
+        if not response.response:  # The "no_text" mode.
+            return _Answer(response)
         if run.shadow:
+            return _Answer(response, None, _claims_in(self._whole_reply(response.response)))
+        if response.response == EMPTY or not response.response.strip():
+            run.warnings.append(NO_ANSWER)
+            return _Answer(self._refuse(), Gap(is_total=True))
+        text = response.response
+        if text.startswith("Response 1: "):  # The "accumulate" modes answer from each node alone.
+            text = text.replace(f": {EMPTY}", f": {self._refusal_text}")
+        reply = self._whole_reply(text)
+        if (gap := reply.gap) and gap.is_total and (self.refusal is not None or not reply.text.strip()):
+            reply = self._whole_reply(self._refusal_text)
+        response.response = reply.text + self._stale_note(gap)
+        return _Answer(response, gap, _claims_in(reply))
+
+    async def finish_stream(self, reply: Reply) -> str:
+        """The text to stream last. A stream cannot be taken back, so a holding message follows its refusal."""
+        if self._asked is None:
+            return ""
+        await self._accept(_Answer(Response(reply.text), reply.gap, _claims_in(reply)))
+        if self.run.shadow:
+            return ""
+        if reply.is_blank:
+            self.run.warnings.append(NO_ANSWER)
+        ending = self._stale_note(reply.gap) if reply.text.strip() else self._refusal_text
+        return ending + (f"\n\n{self.run.message}" if await self._hand_over_late() and self.run.message else "")
+
+    def _stale_note(self, gap: Gap | None) -> str:
+        given = set() if gap and gap.is_total else {node.node_id for node in self.run.nodes}
+        grades = self.run.record().all_grades
+        reasons = {g.stale: None for g in grades if g.stale and g.kept and g.source_id in given}
+        return f"{STALE_NOTE}{'; '.join(reasons)}.)" if reasons else ""
+
+    async def _accept(self, answer: _Answer) -> None:
+        """Note the outcome of the answer that the user gets, and check it."""
+        run = self.run
+        await self._check(answer.claims)
+        if run.shadow or self._asked is None:
             return
-        has_only_thought = any(text.strip() for text in texts) and not without_thinking("".join(texts)).strip()
-        if has_only_thought or any(is_refusal(text, self.refusal) for text in texts):
+        if answer.gap and answer.gap.is_total:
             run.refused_by = "generator"
-        elif run.nodes and not run.is_small_talk:
-            answer = " ".join(map(without_thinking, texts))
-            origin = _find_origin(run, answer)
-            # An answer vouches for doubtful documents only if the generator could have refused.
+        elif answer.gap:
+            run.answered_from = AnswerOutcome.PARTIAL
+        elif answer.claims and run.nodes and not run.is_small_talk:
+            origin = _find_origin(run, " ".join(answer.claims))
+            # An answer vouches for doubtful documents only if the generator could have said that they fall short.
             is_doubtful = origin is AnswerOutcome.DOCUMENTS and run.final_verdict is not Verdict.CORRECT
-            if not is_doubtful or offers_refusal(self.synthesizer, self.refusal):
+            if not is_doubtful or can_report_gap(self._asked, self.refusal):
                 run.answered_from = origin
             elif run.parts.policy.answers_first:
                 run.warnings.append(NEVER_REFUSES)
 
-    async def _check(self, texts: Sequence[str]) -> None:
+    async def _check(self, claims: Sequence[str]) -> None:
         nodes = self.context or self.run.nodes
-        if self.check and nodes and not self.run.is_small_talk:
-            texts = [without_thinking(text) for text in texts]
-            if claims := [text for text in texts if text != EMPTY and not is_refusal(text, self.refusal)]:
-                if not self.run.skipped:
-                    await check_answer(self.run, self.check, claims, nodes)
-                elif self.run.shadowing:
-                    copies = [copy_of(node) for node in nodes]
-                    self.run.shadowing.after_grading(
-                        partial(check_answer, check=self.check, texts=claims, nodes=copies)
-                    )
+        if not (self.check and claims and nodes) or self.run.is_small_talk:
+            return
+        if not self.run.skipped:
+            await check_answer(self.run, self.check, claims, nodes)
+        elif self.run.shadowing:
+            copies = [copy_of(node) for node in nodes]
+            self.run.shadowing.after_grading(partial(check_answer, check=self.check, texts=claims, nodes=copies))
 
     async def _hand_over_late(self) -> bool:
         """Tell a person of a refusal by the generator or the check, if the policy asks. Returns whether it did."""
         run = self.run
-        is_late_refusal = run.refused and self._generated and not (run.shadow or run.is_small_talk)
+        is_late_refusal = run.refused and self._asked is not None and not (run.shadow or run.is_small_talk)
         if not (is_late_refusal and self.retry_source and run.parts.policy.hands_over_late):
             return False
         await hand_over(run)
         return True
 
-    async def finish_stream(self, streamed: str) -> str:
-        """The text to stream last. A stream cannot be taken back, so a holding message follows its refusal."""
-        if not self._generated:
-            return ""
-        ending = (await self._read(streamed)).removeprefix(streamed)
-        return ending + (f"\n\n{self.run.message}" if await self._hand_over_late() and self.run.message else "")
+    @property
+    def _refusal_text(self) -> str:
+        return self.refusal or DEFAULT_REFUSAL
 
     def _refuse(self) -> RESPONSE_TYPE:
-        text, metadata = self.run.message or self.refusal, {KEY: self._lone_note}
+        text, metadata = self.run.message or self._refusal_text, {KEY: self._lone_note}
         response = _fixed_response(text, self.synthesizer, metadata, is_async=self.run.calls is AWAITING)
         response.source_nodes = list(self.run.nodes)
         return response
@@ -272,6 +326,10 @@ class Answering:
         self.reporter.warnings.warn_all(correction.warnings)
         if not self.is_reported:
             self.reporter.report(self.run, correction, answer, failure)
+
+
+def _claims_in(reply: Reply) -> list[str]:
+    return [] if reply.is_only_a_refusal or reply.text == EMPTY else [without_thinking(reply.text)]
 
 
 def _find_origin(run: Run, answer: str) -> AnswerOutcome:
@@ -285,7 +343,7 @@ def _find_origin(run: Run, answer: str) -> AnswerOutcome:
     own = [text for graded, text in given if not graded.source or graded.source.retry]
     for node in run.resumed.nodes if run.resumed else ():
         (own if node.node.metadata[KEY]["origin"] == LOCAL else found).append(text_of(node))
-    if not found or not own or run.searched_after_refusal:
+    if not found or not own or run.searched_after_gap:
         return AnswerOutcome.FALLBACK if found else AnswerOutcome.DOCUMENTS
     said = set(content_words(answer)) - set(content_words(run.question))
     in_found, in_own = (len(said.intersection(content_words(" ".join(texts)))) for texts in (found, own))
@@ -324,6 +382,6 @@ def _fixed_response(
         if is_async:
             return AsyncStreamingResponse(stream(), metadata=metadata)
         return StreamingResponse((part for part in [text]), metadata=metadata)
-    if getattr(synthesizer, "_output_cls", None) or isinstance(getattr(synthesizer, "_llm", None), StructuredLLM):
+    if is_structured(synthesizer):
         return StructuredRefusal(None, metadata=metadata, refusal=text)
     return Response(text, metadata=metadata)

@@ -1,17 +1,22 @@
-"""Searching again because of what the generator wrote: a refusal, or an answer that its evidence does not support.
+"""Searching again because of what the generator wrote: a gap, or an answer that its evidence does not support.
 
-No query is made from the answer, which may quote private text. Each such search has a deadline of its own.
+The gap line's query may quote private text, so only the user's own index gets it. No other query is made from the
+answer. Each such search has a deadline of its own.
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
+from llama_index_crag.answer.gap import Gap
+from llama_index_crag.correction.deeper import look_deeper_after_gap, may_look_deeper
 from llama_index_crag.correction.grade import admit, judge
 from llama_index_crag.correction.notes import tell_generator
-from llama_index_crag.correction.refine import recompose_evidence, refine
-from llama_index_crag.correction.run import Run
+from llama_index_crag.correction.refine import Strips, recompose_evidence, refine
+from llama_index_crag.correction.run import Graded, Run
 from llama_index_crag.correction.search import not_yet_searched, search, sources_left
 from llama_index_crag.sources.base import Source
+from llama_index_crag.strips import Kept
 from llama_index_crag.text.question import RequestKind
 from llama_index_crag.text.words import content_words
 from llama_index_crag.verdict import Verdict
@@ -21,30 +26,62 @@ CAUTION = "an earlier answer went beyond the context; give only numbers, dates a
 _POINTS_BACK = re.compile(r"\b(?:that|this|those|these|it|them|again|more)\b", re.IGNORECASE)
 
 
-def sources_after_refusal(run: Run) -> list[Source]:
-    """Those that the policy allows, and that have not been searched."""
-    return sources_left(run) if run.parts.policy.search_on_refusal and not run.shadow and _has_a_subject(run) else []
+def may_search_after_gap(run: Run) -> bool:
+    return _may_look_deeper(run) or bool(_sources_after_gap(run))
 
 
-async def search_after_refusal(run: Run, *, keep_refused: bool) -> bool:
-    """Add what the remaining sources have to the evidence, or put it in its place. Returns whether they had any."""
-    earlier = len(run.searches)
+async def search_after_gap(run: Run, gap: Gap, *, start_afresh: bool) -> bool:
+    """Add what the user's index has to the evidence, or else what the sources have. Returns whether there was any.
+
+    Each of the two is asked once for a question. With `start_afresh`, what is found replaces all the evidence.
+    """
+    staying = {} if start_afresh else _evidence_that_stays(run, gap)
+    found: Strips = {}
+    if _may_look_deeper(run):
+        with run.correcting(run.parts.limits.deadline):
+            found = await look_deeper_after_gap(run, gap.query, staying, is_partial=not gap.is_total)
+    if not found and (sources := _sources_after_gap(run)):
+        with run.correcting(run.parts.limits.deadline):
+            found = await _search_sources(run, sources)
+    if not found:
+        return False
+    run.final_verdict = max(run.final_verdict, judge(list(found)).verdict, key=lambda each: each.rank)
+    run.chosen = staying
+    if start_afresh:
+        run.resumed = run.resumed and replace(run.resumed, nodes=())
     with run.correcting(run.parts.limits.deadline):
-        known = [*run.graded, *admit(run, run.resumed.nodes if run.resumed else ())]
-        results = await search(run, sources_after_refusal(run), known)
-        run.searches[earlier:] = [(replace(hop, after_refusal=True), found) for hop, found in run.searches[earlier:]]
-        verdict = judge(results).verdict
-        accepts_ambiguous = run.parts.policy.accepts_ambiguous(run.judgement) and not run.passed_through
-        if verdict is not Verdict.CORRECT and not accepts_ambiguous:
-            return False
-        strips = await refine(run, results)
-        if not any(kept.spans for kept in strips.values()):
-            return False
-        run.final_verdict = max(run.final_verdict, verdict, key=lambda each: each.rank)
-        if not keep_refused:
-            run.chosen, run.resumed = {}, run.resumed and replace(run.resumed, nodes=())
-        await recompose_evidence(run, strips)
-    return any(run.evidence[result].spans for result in strips)
+        await recompose_evidence(run, found)
+    return any(run.evidence[graded].spans for graded in found)
+
+
+def _evidence_that_stays(run: Run, gap: Gap) -> dict[Graded, Kept]:
+    """What a deeper look added in vain makes room. So does an Incorrect retrieval, now that an LLM has agreed."""
+    if not gap.is_total:
+        return dict(run.chosen)
+    in_vain = {graded for _, candidates in run.looks for graded in candidates}
+    in_vain.update(run.local if run.judgement.verdict is Verdict.INCORRECT else ())
+    return {graded: kept for graded, kept in run.chosen.items() if graded not in in_vain}
+
+
+def _may_look_deeper(run: Run) -> bool:
+    has_looked = any(hop.after_refusal for hop, _ in run.looks)
+    return run.parts.policy.search_on_refusal and may_look_deeper(run) and not has_looked and not run.is_small_talk
+
+
+def _sources_after_gap(run: Run) -> list[Source]:
+    """Those that the policy allows, and that have not been searched."""
+    is_allowed = run.parts.policy.search_on_refusal and not run.shadow and not run.searched_after_gap
+    return sources_left(run) if is_allowed and _has_a_subject(run) else []
+
+
+async def _search_sources(run: Run, sources: Sequence[Source]) -> Strips:
+    earlier = len(run.searches)
+    results = await search(run, sources, [*run.known, *admit(run, run.resumed.nodes if run.resumed else ())])
+    run.searches[earlier:] = [(replace(hop, after_refusal=True), found) for hop, found in run.searches[earlier:]]
+    accepts_ambiguous = run.parts.policy.accepts_ambiguous(run.judgement) and not run.passed_through
+    if judge(results).verdict is not Verdict.CORRECT and not accepts_ambiguous:
+        return {}
+    return {graded: kept for graded, kept in (await refine(run, results)).items() if kept.spans}
 
 
 async def search_for_support(run: Run, retriever: Source) -> None:
@@ -57,7 +94,7 @@ async def search_for_support(run: Run, retriever: Source) -> None:
     if not any(source.name == retriever.name for source in sources):
         sources += (retriever,)
     with run.correcting(run.parts.limits.deadline):
-        results = await search(run, not_yet_searched(run, sources), run.graded)
+        results = await search(run, not_yet_searched(run, sources), run.known)
         if correct := [result for result in results if result.verdict is Verdict.CORRECT]:
             run.final_verdict = Verdict.CORRECT
             await recompose_evidence(run, await refine(run, correct))

@@ -1,4 +1,6 @@
-"""The one wrapper around a streamed answer. It holds a possible refusal back, and says when the stream is over."""
+"""The one wrapper around a streamed answer. It hides the gap line, may change to a second answer, and says when the
+stream is over.
+"""
 
 import asyncio
 import weakref
@@ -9,11 +11,11 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
-from llama_index.core.base.response.schema import RESPONSE_TYPE, AsyncStreamingResponse, StreamingResponse
+from llama_index.core.base.response.schema import RESPONSE_TYPE, AsyncStreamingResponse, Response, StreamingResponse
 
-from llama_index_crag.answer.refusal import is_refusal, may_become_refusal
+from llama_index_crag.answer.gap import Gap
+from llama_index_crag.answer.reply import Reply
 from llama_index_crag.runtime.calls import BLOCKING, run_blocking
-from llama_index_crag.text.clean import without_thinking
 
 T = TypeVar("T")
 Stream = StreamingResponse | AsyncStreamingResponse
@@ -21,18 +23,20 @@ ABANDONED = "abandoned"
 
 
 class StreamOwner(Protocol):
-    refusal: str
+    refusal: str | None
+
+    def start_reply(self) -> Reply: ...
 
     @property
-    def may_search_after_refusal(self) -> bool: ...
+    def may_search_again(self) -> bool: ...
 
-    async def answer_after_refusal(self) -> RESPONSE_TYPE | None:
-        """A second answer, or None if the refusal stands."""
+    async def answer_again(self, gap: Gap) -> RESPONSE_TYPE | None:
+        """A further answer, or None if the last one stands."""
 
-    def let_refusal_stand(self, error: Exception) -> None:
-        """The second answer failed before any of it was shown."""
+    def let_last_answer_stand(self, error: Exception) -> None:
+        """The further answer failed before any of it was shown."""
 
-    async def finish_stream(self, streamed: str) -> str:
+    async def finish_stream(self, reply: Reply) -> str:
         """Read the whole answer, and give the text to stream last."""
 
     def publish(self, answer: str | None, failure: str = "") -> None:
@@ -54,15 +58,41 @@ def name_failure(error: BaseException) -> str:
     return ABANDONED if isinstance(error, GeneratorExit) else type(error).__name__
 
 
+class _Draft:
+    """One streamed answer, read as far as is needed."""
+
+    def __init__(self, response: RESPONSE_TYPE, reply: Reply) -> None:
+        self.reply, self._read = reply, _reader_of(response)
+        self._waiting: deque[str] = deque()
+        self._has_ended = False
+
+    async def read_opening(self) -> Gap | None:
+        """Read on until it is known whether the answer opens with a gap, and has anything to say after that."""
+        while (self.reply.is_undecided or self.reply.is_empty) and not self._has_ended:
+            await self._read_token()
+        return self.reply.gap
+
+    async def next_token(self) -> str | None:
+        while not self._waiting and not self._has_ended:
+            await self._read_token()
+        return self._waiting.popleft() if self._waiting else None
+
+    async def _read_token(self) -> None:
+        token = await self._read()
+        self._has_ended = token is None
+        if shown := self.reply.add("" if token is None else str(token), is_last=self._has_ended):
+            self._waiting.append(shown)
+
+
 class _FollowedStream:
     """It never holds the response, which would keep an abandoned stream alive."""
 
     def __init__(self, response: Stream, owner: StreamOwner) -> None:
-        self._owner, self._read = owner, _reader_of(response)
+        self._owner, self._draft = owner, _Draft(response, owner.start_reply())
         self._source_nodes, self._metadata = response.source_nodes, response.metadata
         self._is_async = isinstance(response, AsyncStreamingResponse)
-        self._is_holding, self._is_finished, self._is_published = owner.may_search_after_refusal, False, False
-        self._waiting: deque[str] = deque()
+        self._is_holding = owner.may_search_again or owner.refusal is not None
+        self._is_finished, self._is_published = False, False
         self._shown: list[str] = []
         # The stream may be read, or dropped, outside the caller's context, which names the tenant.
         self._context = copy_context()
@@ -93,47 +123,38 @@ class _FollowedStream:
     async def _next_token(self) -> str | None:
         if self._is_holding:
             self._is_holding = False
-            self._waiting += await self._first_tokens()
-        token = self._waiting.popleft() if self._waiting else None if self._is_finished else await self._read()
-        if token is not None:
-            self._shown.append(str(token))
-            return token
+            await self._choose_answer()
         if self._is_finished:
             return None
+        if (token := await self._draft.next_token()) is not None:
+            self._shown.append(token)
+            return token
         self._is_finished = True
-        ending = await self._in_callers_context(self._owner.finish_stream, "".join(self._shown))
+        ending = await self._in_callers_context(self._owner.finish_stream, self._draft.reply)
         self._shown.append(ending)
         self.end()
         return ending or None
 
-    async def _first_tokens(self) -> list[str]:
-        """Those of the first answer; or, if that is a refusal and a search finds evidence, those of the second."""
-        held = await self._read_while_it_may_be_a_refusal()
-        text = "".join(map(str, held))
-        if without_thinking(text).strip() and not is_refusal(text, self._owner.refusal):
-            return held
-        if (second := await self._in_callers_context(self._owner.answer_after_refusal)) is None:
-            return held
-        # In place, since a chat response or a tool's output may share them.
-        self._source_nodes[:] = second.source_nodes
-        if self._metadata is not None:
-            self._metadata.clear()
-            self._metadata.update(second.metadata or {})
-        self._read = _reader_of(second)
-        try:
-            while (token := await self._read()) == "":  # Many services open a stream with an empty token.
-                pass
-            return [] if token is None else [token]
-        except Exception as error:
-            self._owner.let_refusal_stand(error)
-            return held
-
-    async def _read_while_it_may_be_a_refusal(self) -> list[str]:
-        held, text = [], ""
-        while may_become_refusal(text, self._owner.refusal) and (token := await self._read()) is not None:
-            held.append(token)
-            text += str(token)
-        return held
+    async def _choose_answer(self) -> None:
+        """Before anything is shown: after a gap, change to a further answer, or else to the user's own refusal."""
+        owner, gap = self._owner, await self._draft.read_opening()
+        while gap and (further := await self._in_callers_context(owner.answer_again, gap)):
+            draft = _Draft(further, owner.start_reply())
+            try:
+                new_gap = await draft.read_opening()
+            except Exception as error:
+                owner.let_last_answer_stand(error)
+                break
+            if new_gap and new_gap.is_total and not gap.is_total:
+                break
+            self._draft, gap = draft, new_gap
+            # In place, since a chat response or a tool's output may share them.
+            self._source_nodes[:] = further.source_nodes
+            if self._metadata is not None:
+                self._metadata.clear()
+                self._metadata.update(further.metadata or {})
+        if gap and gap.is_total and owner.refusal is not None:
+            self._draft = _Draft(Response(owner.refusal), owner.start_reply())
 
     async def _in_callers_context(self, work: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:
         if self._is_async:

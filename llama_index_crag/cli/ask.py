@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from textwrap import indent
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from llama_index.core.base.base_retriever import BaseRetriever
 from llama_index.core.llms import LLM, MockLLM
@@ -18,7 +18,7 @@ from llama_index.core.memory import ChatMemoryBuffer
 from llama_index.core.response_synthesizers.context_only import ContextOnly
 from llama_index.core.schema import NodeWithScore
 
-from llama_index_crag.answer.prompts import DEFAULT_REFUSAL
+from llama_index_crag.answer.refusal import DEFAULT_REFUSAL
 from llama_index_crag.answer.respond import EMPTY, NO_ANSWER
 from llama_index_crag.chat import CorrectiveChatEngine, FactKeeper
 from llama_index_crag.cli import terminal
@@ -26,8 +26,8 @@ from llama_index_crag.cli.arguments import SOURCES
 from llama_index_crag.cli.assembly import check_folders, choose_grader, choose_llm, indexed_folders
 from llama_index_crag.cli.chunking import headings_in
 from llama_index_crag.cli.quoting import nodes_to_quote
-from llama_index_crag.correction.notes import correction_of
-from llama_index_crag.correction.record import Correction
+from llama_index_crag.correction.notes import RetrievedEvidence, correction_of
+from llama_index_crag.correction.record import AnswerOutcome, Correction
 from llama_index_crag.engine import CorrectiveQueryEngine
 from llama_index_crag.errors import CragError, LLMError, import_extra
 from llama_index_crag.graders import Grader, LocalGrader
@@ -45,10 +45,10 @@ from llama_index_crag.verdict import Verdict
 def run_ask(args: Namespace) -> None:
     setup = _Setup(args)
     with setup.opened() as (retriever, corrector):
+        engine = _build_engine(retriever, setup.llm, corrector)
         if setup.llm is None:
-            answer = PrintedAnswer.quoting(corrector.correct(args.question, retriever.retrieve(args.question)))
+            answer = PrintedAnswer.quoting(cast(RetrievedEvidence, engine.retrieve(args.question)).correction)
         else:
-            engine = CorrectiveQueryEngine.from_args(retriever, setup.llm, corrector=corrector)
             answer = PrintedAnswer.written(engine.query(args.question), setup.llm)
     answer.note_shadow()
     trace = {"explain": answer.correction.explain()} if args.explain else {}
@@ -71,8 +71,7 @@ def run_chat(args: Namespace) -> int:
         try:
             # Opened for each turn, so that no lock is held while the user thinks, and edited files are seen.
             with setup.opened() as (retriever, corrector):
-                quoting = None if llm else ContextOnly(llm=MockLLM())
-                engine = CorrectiveQueryEngine.from_args(retriever, llm, quoting, corrector=corrector)
+                engine = _build_engine(retriever, llm, corrector)
                 chat = CorrectiveChatEngine(engine, llm, memory=memory, keeper=keeper, conversation_id="terminal")
                 response = chat.chat(message)
             answer = PrintedAnswer.written(response, llm) if llm else PrintedAnswer.quoting(correction_of(response))
@@ -81,6 +80,13 @@ def run_chat(args: Namespace) -> int:
             terminal.note(f"crag: error: {error}")
             status = 1
     return status
+
+
+def _build_engine(
+    retriever: BaseRetriever, llm: LLM | None, corrector: CorrectivePostprocessor
+) -> CorrectiveQueryEngine:
+    quoting = None if llm else ContextOnly(llm=MockLLM())
+    return CorrectiveQueryEngine.from_args(retriever, llm, quoting, corrector=corrector)
 
 
 def run_download(args: Namespace) -> None:
@@ -262,6 +268,8 @@ class PrintedAnswer:
         if self.correction.ungraded and self.correction.final_verdict is not Verdict.CORRECT:
             which = "Some" if any(grade.verdict for grade in self.correction.grades) else "The"
             return f"{which} passages could not be graded, and may not answer the question."
+        if self.correction.outcome is AnswerOutcome.PARTIAL:
+            return "The documents answer only a part of the question."
         if self.correction.final_verdict is Verdict.AMBIGUOUS:
             return "The evidence is only Ambiguous: it is near the subject, but may not answer the question."
         return ""
@@ -311,7 +319,8 @@ class PrintedAnswer:
         if correction.ungraded:
             how = "partly" if any(grade.verdict for grade in correction.grades) else "not"
             line = f"Verdict: {how} graded, so taken as Ambiguous"
-        if searched := dict.fromkeys(hop.source for hop in correction.hops):
+        helpful_looks = [look for look in correction.looks if any(grade.kept for grade in look.grades)]
+        if searched := dict.fromkeys(hop.source for hop in (*helpful_looks, *correction.hops)):
             line += f"; {correction.final_verdict.title()} after searching {', '.join(searched)}"
         return line
 

@@ -17,13 +17,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import httpx
 from filelock import FileLock, Timeout
 from llama_index.core import VectorStoreIndex
 from llama_index.core.base.embeddings.base import BaseEmbedding
-from llama_index.core.schema import TextNode
+from llama_index.core.schema import NodeRelationship, RelatedNodeInfo, TextNode
 from llama_index.vector_stores.qdrant import QdrantVectorStore
 from qdrant_client import QdrantClient
 from qdrant_client.common.client_exceptions import QdrantException
@@ -38,11 +39,11 @@ from llama_index_crag.runtime.options import cache_dir
 from llama_index_crag.runtime.secrets import describe_error
 from llama_index_crag.text.formats import UnreadableError
 
-FORMAT = 3
+FORMAT = 4
 """Raise it whenever reading, chunking or the payload changes: every folder is then indexed afresh."""
 _BATCH = 32
 _BOOKKEEPING = ["file_name", "file_digest", "file_chunks"]
-_HIDDEN = [*_BOOKKEEPING, "page", "slide", "sheet"]
+_HIDDEN = [*_BOOKKEEPING, "chunk", "page", "slide", "sheet"]
 _TRIES = 4
 _LONGEST_WAIT = 60
 """Seconds. Qdrant counts its rate limits by the minute."""
@@ -264,13 +265,17 @@ def _build_nodes(collection: str, name: str, digest: str, content: Content) -> l
     pages = zip(content.pages, content.places or [{}] * len(content.pages), strict=True)
     chunks = [(place, piece) for text, place in pages for piece in chunk(text)]
     shared = {"title": content.title, "file_name": name, "file_digest": digest, "file_chunks": len(chunks)}
-    return [
+    nodes = [
         TextNode(
             id_=str(uuid.uuid5(uuid.NAMESPACE_URL, f"{collection}/{name}/{digest}/{number}")),
             text=piece,
-            metadata=shared | place,
+            metadata=shared | place | {"chunk": number},
             excluded_embed_metadata_keys=list(_HIDDEN),
             excluded_llm_metadata_keys=list(_HIDDEN),
         )
         for number, (place, piece) in enumerate(chunks)
     ]
+    for before, after in pairwise(nodes):
+        before.relationships[NodeRelationship.NEXT] = RelatedNodeInfo(node_id=after.node_id)
+        after.relationships[NodeRelationship.PREVIOUS] = RelatedNodeInfo(node_id=before.node_id)
+    return nodes

@@ -25,7 +25,7 @@ def nodes_to_quote(correction: Correction) -> list[NodeWithScore]:
     verdicts = [graded.get(node.node_id) for node in nodes]
     best = next((verdict for verdict in (Verdict.CORRECT, Verdict.AMBIGUOUS) if verdict in verdicts), None)
     if best is None or correction.shadow or correction.request is RequestKind.BROAD:
-        return nodes
+        return _in_reading_order(nodes)
     chosen = [at for at, verdict in enumerate(verdicts) if verdict in (best, None)]
     words = [set(content_words(text_of(node))) for node in nodes]
     asked = set(content_words(correction.question))
@@ -38,7 +38,17 @@ def nodes_to_quote(correction: Correction) -> list[NodeWithScore]:
     values = {at: _words_in_rows(passages[at].text) for at in (*chosen, *rest)}
     named = asked & set().union(*values.values())
     chosen += [at for at in rest if not (named and values[at]) or values[at] & named]
-    return [nodes[at] for at in dict.fromkeys(chosen)]
+    return _in_reading_order([nodes[at] for at in dict.fromkeys(chosen)])
+
+
+def _in_reading_order(nodes: list[NodeWithScore]) -> list[NodeWithScore]:
+    """The chunks of one file go together and in their order, where the first of them stood."""
+    files = [node.metadata.get("file_digest", node.node_id) for node in nodes]
+    places = {
+        node.node_id: (files.index(file), node.metadata.get("chunk", 0))
+        for node, file in zip(nodes, files, strict=True)
+    }
+    return sorted(nodes, key=lambda node: places[node.node_id])
 
 
 def _words_in_rows(text: str) -> set[str]:

@@ -11,7 +11,7 @@ from llama_index_crag.correction.record import Judgement
 from llama_index_crag.correction.run import NOTHING_RETRIEVED, UNGRADED, UNKNOWN_CONFIDENCE, Graded, Run, traced
 from llama_index_crag.correction.spans import describe_grading, describe_retrieval
 from llama_index_crag.graders.base import NODE_UNREADABLE, STEPPED_DOWN, Grade, ask_grader
-from llama_index_crag.runtime.nodes import copy_of, has_image, is_media, text_of
+from llama_index_crag.runtime.nodes import copy_of, has_image, is_blank, text_of
 from llama_index_crag.sources.base import Source
 from llama_index_crag.verdict import Verdict, rescale
 
@@ -68,7 +68,7 @@ def admit(run: Run, nodes: Sequence[NodeWithScore], source: Source | None = None
     for node in nodes:
         if not isinstance(node, NodeWithScore):
             raise TypeError(f"Expected NodeWithScore objects, got {type(node).__name__}; wrap each in one.")
-    nodes = [node for node in nodes if text_of(node).strip() or is_media(node)]
+    nodes = [node for node in nodes if not is_blank(node)]
     stale = [""] * len(nodes)
     if parts.freshness:
         stale = parts.freshness.assess(nodes, checked=source is not None and not source.retry)
@@ -92,14 +92,14 @@ def nodes_to_grade(admitted: Sequence[Graded]) -> list[NodeWithScore]:
 
 
 async def grade(
-    run: Run, admitted: Sequence[Graded], stage: str, grades: Sequence[Grade] | None = None
+    run: Run, admitted: Sequence[Graded], stage: str, grades: Sequence[Grade] | None = None, *, question: str = ""
 ) -> list[Graded]:
     """Grade all gradable nodes in one call, unless their `grades` are given, and note what went wrong."""
     grader = run.parts.grader
     if grades is None:
         with run.stage(stage):
             nodes = nodes_to_grade(admitted)
-            grades = await ask_grader(run.calls, grader, run.question, nodes) if nodes else []
+            grades = await ask_grader(run.calls, grader, question or run.question, nodes) if nodes else []
     if run.parts.policy.ungraded != "pass":  # Whoever accepts no ungraded node does not want a guess either.
         grades = [_NO_TIME if STEPPED_DOWN in given.signals else given for given in grades]
     regraded = {
@@ -114,7 +114,7 @@ async def grade(
 
 def has_grader_failed(group: Sequence[Graded]) -> bool:
     """Whether nodes went ungraded through no fault of their own, so that search results would fare no better."""
-    if not any(graded.missed for graded in group):  # Only images, which this grader does not see.
+    if not any(graded.missed for graded in group):  # Only images or metadata, which this grader does not see.
         return judge(group).ungraded
     asked = [graded.grade for graded in group if graded.gradable]
     return all(given.score is None for given in asked) and any(NODE_UNREADABLE not in given.signals for given in asked)

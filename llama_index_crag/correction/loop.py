@@ -1,10 +1,11 @@
-"""Corrective RAG (Yan et al. 2024, Algorithm 1): grade, reach a verdict, refine, search a fallback."""
+"""Corrective RAG (Yan et al. 2024, Algorithm 1): grade, reach a verdict, look deeper, search a fallback, refine."""
 
 from collections.abc import Sequence
 from functools import partial
 
 from llama_index.core.schema import NodeWithScore
 
+from llama_index_crag.correction.deeper import look_deeper
 from llama_index_crag.correction.grade import admit_retrieval, grade_retrieval, has_grader_failed, judge
 from llama_index_crag.correction.refine import Strips, recompose_evidence, refine
 from llama_index_crag.correction.run import Graded, Run, traced
@@ -23,16 +24,20 @@ async def correct(run: Run, question: str, nodes: Sequence[NodeWithScore]) -> No
         if _has_no_grades(run):
             return await _pass_on_untrimmed(run)
 
-        retrieved = _worth_refining(run)
-        match run.judgement.verdict:
-            case Verdict.CORRECT:
-                internal, results = await refine(run, retrieved), list[Graded]()
-            case Verdict.INCORRECT:
-                internal, results = {}, await search(run, sources_to_search(run))
-            case Verdict.AMBIGUOUS:
-                internal, results = await _refine_while_searching(run, retrieved)
+        deeper = {} if run.judgement.verdict is Verdict.CORRECT else await look_deeper(run)
+        is_answered = Verdict.CORRECT in (run.judgement.verdict, judge(list(deeper)).verdict)
+        sources = () if is_answered else sources_to_search(run)
+        searching = partial(search, run, sources, [*run.local, *deeper])
+        if run.judgement.verdict is Verdict.INCORRECT:
+            results = await searching()
+            internal = await refine(run, _suspects(run, is_replaced=bool(results)), trim=False)
+        elif sources:
+            results, internal = await run.calls.alongside(searching, partial(refine, run, _worth_refining(run)))
+        else:
+            results, internal = [], await refine(run, _worth_refining(run))
 
-        run.final_verdict, results = _reach_final_verdict(run, internal, results)
+        internal = {**internal, **deeper}
+        run.final_verdict, results = _reach_final_verdict(run, internal, results, is_answered=is_answered)
         strips = {**internal, **await refine(run, results)} if _may_answer(run) else _ungraded_of(internal)
         await recompose_evidence(run, strips)
         await _replace_screened_out_evidence(run)
@@ -51,7 +56,7 @@ def _worth_refining(run: Run) -> list[Graded]:
     """A node that could not be graded speaks only for itself: it saves no Incorrect one from being discarded."""
     usable = [graded for graded in run.local if graded.usable]
     if run.judgement.ungraded and not any(graded.helps for graded in usable):
-        usable = [graded for graded in usable if graded.verdict is None]
+        usable = [graded for graded in usable if graded.verdict is None or run.only_suspects(graded)]
     is_barred = run.judgement.ungraded and run.parts.policy.ungraded != "pass"
     return [graded for graded in usable if graded.verdict is not None or not is_barred]
 
@@ -61,26 +66,28 @@ def _ungraded_of(strips: Strips) -> Strips:
     return {graded: kept for graded, kept in strips.items() if graded.missed}
 
 
-async def _refine_while_searching(run: Run, retrieved: Sequence[Graded]) -> tuple[Strips, list[Graded]]:
-    if not (sources := sources_to_search(run)):
-        return await refine(run, retrieved), []
-    results, internal = await run.calls.alongside(partial(search, run, sources), partial(refine, run, retrieved))
-    return internal, results
+def _suspects(run: Run, *, is_replaced: bool) -> list[Graded]:
+    """The nodes of an Incorrect retrieval that stay until an LLM agrees. Results replace only those far off topic."""
+    return [g for g in run.local if run.only_suspects(g) and not (is_replaced and g.is_off_topic)]
 
 
-def _reach_final_verdict(run: Run, internal: Strips, results: list[Graded]) -> tuple[Verdict, list[Graded]]:
+def _reach_final_verdict(
+    run: Run, internal: Strips, results: list[Graded], *, is_answered: bool
+) -> tuple[Verdict, list[Graded]]:
     """The verdict on all that was found, and the results to use. Short of Correct, stale nodes may join those."""
-    if Verdict.CORRECT in (run.judgement.verdict, judge(results).verdict):
+    if is_answered or judge(results).verdict is Verdict.CORRECT:
         return Verdict.CORRECT, results
     if run.parts.answers_from_stale:
         results = results + [graded for graded in run.local if graded.stale and graded.helps]
-    anything_helps = bool(results) or any(graded.helps or graded.missed for graded in internal)
+    anything_helps = bool(results) or any(graded.helps or graded.verdict is None for graded in internal)
     return Verdict.AMBIGUOUS if anything_helps else Verdict.INCORRECT, results
 
 
 def _may_answer(run: Run) -> bool:
-    if run.final_verdict is not Verdict.AMBIGUOUS:
-        return run.final_verdict is Verdict.CORRECT
+    if run.final_verdict is Verdict.CORRECT:
+        return True
+    if run.final_verdict is Verdict.INCORRECT:
+        return any(map(run.only_suspects, run.graded))
     if run.judgement.stale and not run.parts.answers_from_stale:
         return False
     return run.parts.policy.accepts_ambiguous(run.judgement)
@@ -89,7 +96,7 @@ def _may_answer(run: Run) -> bool:
 async def _replace_screened_out_evidence(run: Run) -> None:
     """Screening may leave nothing of nodes that seemed to help. The sources that were spared then get their turn."""
     while not run.nodes and any(evidence.dropped for evidence in run.evidence.values()):
-        if not (results := await search(run, sources_left(run), run.graded)):
+        if not (results := await search(run, sources_left(run), run.known)):
             return
         run.final_verdict = judge(results).verdict
         if not _may_answer(run):
@@ -105,6 +112,9 @@ async def _pass_on_untrimmed(run: Run) -> None:
     choice = policy.vague if run.passed_through else policy.ungraded if run.judgement.ungraded else "pass"
     takes_stale = run.parts.answers_from_stale or run.passed_through
     kept = [graded for graded in run.local if graded.usable or (takes_stale and not graded.misnamed)]
-    await recompose_evidence(run, await refine(run, kept, trim=False) if choice == "pass" else {})
+    strips = dict(await refine(run, kept, trim=False)) if choice == "pass" else {}
+    if strips and run.judgement.ungraded:
+        strips |= await look_deeper(run)
+    await recompose_evidence(run, strips)
     if run.judgement.trusted_above is not None:
         await _replace_screened_out_evidence(run)

@@ -74,7 +74,7 @@ def notice_node(correction: Correction, text: str) -> NodeWithScore:
 class RetrievedEvidence(list[NodeWithScore]):
     """The nodes that an engine's `retrieve` gives. Even an empty list knows its correction, for `synthesize`."""
 
-    def __init__(self, nodes: Iterable[NodeWithScore] = (), correction: Correction | None = None) -> None:
+    def __init__(self, nodes: Iterable[NodeWithScore], correction: Correction) -> None:
         super().__init__(nodes)
         self.correction = correction
 
@@ -148,7 +148,7 @@ def _find_records(value: object, seen: dict[int, object]) -> Iterator[tuple[str,
 
 
 def _parts_of(value: object) -> Iterable[object]:
-    if isinstance(value, RetrievedEvidence) and not value and value.correction and not value.correction.nodes:
+    if isinstance(value, RetrievedEvidence) and not value and not value.correction.nodes:
         return [value.correction]
     if isinstance(value, list | tuple):
         return value

@@ -92,17 +92,18 @@ class Outcome(StrEnum):
 
 @dataclass(frozen=True)
 class Hop:
-    """One search of one source. `Correction.hops` holds these.
+    """One search. `Correction.hops` holds those of fallback sources, and `Correction.looks` those of your own index.
 
     The fields from `attempts` to `blocked` are reported by the source's guard. A source without a guard leaves them at
     their defaults.
 
     Attributes:
-        source: The source's name.
-        query: Exactly what was sent. It is "" if the query was vetoed.
+        source: The source's name, or "index" for a deeper look.
+        query: Exactly what was sent. It is "" if the query was vetoed, or if a deeper look had only the question.
         outcome: How the search ended.
         error: Why it failed, or "".
-        grades: What became of each result. Results are graded against the original question.
+        grades: What became of each result. Results are graded against the original question, except that a deeper look
+            grades against the query of a gap line.
         duplicates: How many results were dropped because they repeat a node that was already known.
         attempts: How many times the source was tried, retries included.
         cached: Whether the results came from the cache.
@@ -111,7 +112,7 @@ class Hop:
             breaker was consulted.
         budget_left: What is left of the day's budget, or None if no budget was charged.
         blocked: "budget" or "breaker" if that kept the search from being made, and otherwise "".
-        after_refusal: Whether the generator's refusal led to this search, rather than the verdict.
+        after_refusal: Whether the generator led to this search, by a gap line or a refusal, rather than the verdict.
     """
 
     source: str
@@ -132,17 +133,19 @@ class Hop:
 class AnswerOutcome(StrEnum):
     """How a question ended. Each member equals the string that the log holds.
 
-    An answer that was given after a refusal and a search counts as the fallback's. If a first answer had evidence of
-    both kinds, it counts for the kind that holds more of its words.
+    An answer that was given after a gap and a fallback's search counts as the fallback's. If a first answer had
+    evidence of both kinds, it counts for the kind that holds more of its words.
 
     Attributes:
         DOCUMENTS: `"answered_from_documents"`. The answer came from your own documents.
         FALLBACK: `"answered_from_fallback"`. The answer came from a fallback source.
+        PARTIAL: `"answered_in_part"`. The generator answered, and said that something was missing.
         REFUSED: `"refused"`. No answer was given, and `Correction.refused_by` says why.
     """
 
     DOCUMENTS = "answered_from_documents"
     FALLBACK = "answered_from_fallback"
+    PARTIAL = "answered_in_part"
     REFUSED = "refused"
 
 
@@ -249,13 +252,13 @@ class Correction:
             score.
         nodes: The evidence, which is what the generator gets. Each node is a trimmed copy of an original, with the same
             id, class, metadata and retriever score. Its `metadata["crag"]` says where it came from.
-        refused: Whether no answer was given. `refused_by` says why. For a stream, the generator's refusal is known only
-            once the stream has ended.
+        refused: Whether nothing answered the question. The response may still say what was found instead. `refused_by`
+            says who decided. For a stream, the generator's refusal is known only once the stream has ended.
         ungraded: Whether no node is Correct, and some or all could not be graded. The verdict is then Ambiguous.
         request: What kind of request the question is, such as one for a fact or for an overview.
         thresholds: The thresholds that decided `verdict`, or None if no grade decided it.
         grades: What became of each retrieved node that was not blank, in order.
-        hops: One entry for each search, in order.
+        hops: One entry for each search of a fallback source, in order.
         warnings: Everything that went wrong on the way. The `llama_index_crag` logger also gets each distinct warning,
             at most once a minute.
         stages: The seconds that each step took.
@@ -276,8 +279,7 @@ class Correction:
             from a response.
         outcome: How the question ended, or None where that is not known. It is not known in shadow mode, for small
             talk, or for an answer of a stock engine, which the postprocessor never sees. Nor is it known for an answer
-            from Ambiguous documents if the prompt did not allow a refusal, since the generator would then have answered
-            anyway.
+            from doubtful documents if your own prompt gave the generator no way to say that they fall short.
         refused_by: Who refused, or None. `"grader"` found no evidence, `"policy"` did not accept the evidence,
             `"generator"` declined to answer from it, and `"check"` withdrew the answer. `"error"` means that the
             correction failed, in a batch or in shadow mode.
@@ -285,6 +287,7 @@ class Correction:
         skipped: `"background"` or `"sampled_out"` if a `Shadow` did not grade this query before the reply, and
             otherwise None. If it is set, the verdicts mean nothing.
         unseen: How many earlier queries a `Shadow` left out. It is set only on the copy that a monitor gets.
+        looks: One entry for each deeper look into your own index. There are at most two.
     """
 
     question: str
@@ -317,6 +320,7 @@ class Correction:
     load: Load | None = None
     skipped: Skipped | None = None
     unseen: Unseen | None = None
+    looks: tuple[Hop, ...] = ()
 
     @property
     def from_web(self) -> bool:
@@ -333,8 +337,8 @@ class Correction:
 
     @property
     def all_grades(self) -> tuple[NodeGrade, ...]:
-        """The grades of the retrieved nodes, followed by those of each search's results."""
-        return (*self.grades, *(grade for hop in self.hops for grade in hop.grades))
+        """The grades of the retrieved nodes, then those of each deeper look, and then those of each search."""
+        return (*self.grades, *(grade for hop in (*self.looks, *self.hops) for grade in hop.grades))
 
     def explain(self) -> str:
         """Return a few lines for people to read: each grade, the verdict, each search, what was kept, and the outcome.
@@ -375,6 +379,7 @@ _ACTIONS = {"clarify": "asked a clarifying question", "hand_over": "handed over 
 _ANSWER_OUTCOMES = {
     AnswerOutcome.DOCUMENTS: "answered from the documents",
     AnswerOutcome.FALLBACK: "answered from a fallback",
+    AnswerOutcome.PARTIAL: "answered in part",
     AnswerOutcome.REFUSED: "refused",
 }
 _REFUSERS = {
@@ -408,9 +413,10 @@ def _explanation_lines(c: Correction) -> Iterator[str]:
     if not c.passed_through and c.trusted_above is None:
         yield from _grade_lines(c.grades)
     yield f"Verdict:  {c.verdict.title()} ({_reason_for_verdict(c)})"
-    for after_refusal, hops in groupby(c.hops, key=lambda hop: hop.after_refusal):
+    in_order = sorted((*c.looks, *c.hops), key=lambda hop: hop.after_refusal)
+    for after_refusal, hops in groupby(in_order, key=lambda hop: hop.after_refusal):
         if after_refusal:
-            yield "Answer:   the generator refused, so the fallback was searched"
+            yield "Answer:   the generator found the evidence lacking, so the search went on"
         for hop in hops:
             yield from _hop_lines(hop)
     every = c.all_grades
@@ -450,7 +456,7 @@ def _reason_for_verdict(c: Correction) -> str:
         return f"not graded: a retriever score is above {c.trusted_above:g}"
     if c.stale:
         return "stale: only out-of-date nodes answer"
-    if c.ungraded and (c.hops or any(grade.verdict for grade in c.grades)):
+    if c.ungraded and (c.hops or c.looks or any(grade.verdict for grade in c.grades)):
         return "no node is Correct, and some could not be graded"
     if c.ungraded or c.thresholds is None:
         return "could not grade, so nothing was searched"

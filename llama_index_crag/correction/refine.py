@@ -30,6 +30,12 @@ WEB_TAG = "web_quote"
 Strips = Mapping[Graded, Kept]
 _LONGEST_WHOLE = 100_000
 """Characters. An ungraded node is not cut to fewer, even if `Limits.max_node` is lower."""
+_LONGEST_UNGRADED_RESULT = 4000
+"""Characters. Of a longer search result that could not be graded, the part with most words of the question is kept."""
+_CAUTIONS = {
+    Verdict.AMBIGUOUS: "the context may not fully answer the question",
+    Verdict.INCORRECT: "the context is doubtful and may be unrelated; if it does not answer the question, say so",
+}
 _TIE_BREAK = 1e-3
 _SHORT_TEXT = 10_000
 """Characters whose refining takes a millisecond or two. Handing that to a thread would take as long."""
@@ -42,14 +48,16 @@ async def refine(run: Run, group: Sequence[Graded], *, trim: bool = True) -> Str
 
 @traced("refine", describe_refining)
 async def _choose_strips(run: Run, group: Sequence[Graded], trim: bool) -> Strips:
-    grader, request = run.parts.grader, run.request
+    grader, request, refiner = run.parts.grader, run.request, run.parts.refiner
+    if refiner.unit == "section" and any(graded.source for graded in group):
+        refiner = replace(refiner, unit="block")  # Search results are no text that plain RAG had.
     if trim:
-        wants_all = request.kind is RequestKind.BROAD
+        wants_all = request.kind is RequestKind.BROAD or refiner.unit == "section"
         group = [g for g in group if not g.is_irrelevant_image and (wants_all or not g.is_unpromising)]
     if not group:
         return {}
     is_stepped_down = any(STEPPED_DOWN in graded.grade.signals for graded in group)
-    refiner = run.parts.refiner if trim and not is_stepped_down else replace(run.parts.refiner, trim=False)
+    refiner = refiner if trim and not is_stepped_down else replace(refiner, trim=False)
     passages = [graded.passage for graded in group]
     choose = partial(refiner.choose, passages, lightly=request.kind is RequestKind.BROAD, subjects=request.subjects)
     score = partial(grader.score_strips, run.question)
@@ -67,7 +75,11 @@ async def _choose_strips(run: Run, group: Sequence[Graded], trim: bool) -> Strip
     if trim:
         most = max(run.parts.limits.max_node, _LONGEST_WHOLE)
         for graded in group:
-            if len(graded.text) > most:
+            if refiner.unit == "section" and not graded.was_read:
+                strips[graded] = replace(strips[graded], spans=((0, len(graded.text)),))
+            if graded.source and graded.missed and len(graded.text) > _LONGEST_UNGRADED_RESULT:
+                strips[graded] = await run.calls.compute(excerpt, run.question, graded.text, _LONGEST_UNGRADED_RESULT)
+            elif len(graded.text) > most:
                 strips[graded] = await run.calls.compute(excerpt, run.question, graded.text, most)
                 run.warnings.append(f"Only {most:,} characters of an oversized node are passed on.")
             if refiner.max_tokens and (graded.missed or is_stepped_down or strips[graded].scores):
@@ -106,8 +118,10 @@ async def recompose_evidence(run: Run, strips: Strips) -> None:
         run.final_verdict = Verdict.INCORRECT
     if not run.nodes and not run.is_small_talk:
         run.refused_by = "grader" if run.final_verdict is Verdict.INCORRECT else "policy"
-    if run.nodes and run.final_verdict is Verdict.AMBIGUOUS and not run.passed_through and not run.judgement.ungraded:
-        tell_generator(run.nodes[0], "evidence_caution", "the context may not fully answer the question")
+    is_judged = not run.passed_through and not run.judgement.ungraded
+    # Our engines have the gap rule instead.
+    if run.nodes and run.final_verdict in _CAUTIONS and is_judged and run.reader != "our engine":
+        tell_generator(run.nodes[0], "evidence_caution", _CAUTIONS[run.final_verdict])
 
 
 def _calls_for(run: Run, group: Iterable[Graded]) -> Calls:
@@ -146,7 +160,7 @@ def _fit(run: Run, passages: Sequence[Passage], offered: Sequence[Kept], limit: 
 def _screen(run: Run, fitted: Sequence[Kept]) -> dict[Graded, Evidence]:
     evidence = {}
     for graded, kept in zip(run.chosen, fitted, strict=True):
-        spans = ((0, len(graded.text)),) if is_media(graded.node) else kept.spans
+        spans = ((0, len(graded.text)),) if is_media(graded.node) or not graded.text.strip() else kept.spans
         screened = screen_strips(graded.text, spans) if graded.text.strip() else None
         evidence[graded] = Evidence(screened.spans, screened.dropped) if screened else Evidence(spans)
     return evidence

@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial, wraps
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar
 from uuid import uuid4
 
 from llama_index.core.callbacks import CallbackManager
@@ -34,7 +34,7 @@ from llama_index_crag.correction.record import (
     Stage,
     Usage,
 )
-from llama_index_crag.graders.base import SEEN, STEPPED_DOWN, UNREAD, Grade, Grader
+from llama_index_crag.graders.base import DOUBTED, OFF_TOPIC, PARTLY_UNREAD, SEEN, STEPPED_DOWN, UNREAD, Grade, Grader
 from llama_index_crag.runtime.calls import Calls
 from llama_index_crag.runtime.llm_caller import LLMCaller
 from llama_index_crag.runtime.nodes import file_name_of, is_media, origin_of, title_of
@@ -42,6 +42,7 @@ from llama_index_crag.runtime.scope import Ledger, Spending, counting, current_t
 from llama_index_crag.runtime.secrets import describe_error
 from llama_index_crag.runtime.tracing import Description, Tracer, span_name
 from llama_index_crag.sources.base import Source
+from llama_index_crag.sources.own_index import OwnIndex
 from llama_index_crag.strips import Kept, Passage, Refiner
 from llama_index_crag.text.clean import clean_question
 from llama_index_crag.text.question import Request, RequestKind, read_request
@@ -151,7 +152,7 @@ class Parts:
 
 @dataclass(frozen=True, eq=False)
 class Graded:
-    """A private copy of a node, with its text and its grade. `source` is None for a node that was retrieved."""
+    """A private copy of a node, with its text and its grade. `source` is None for one from the user's own index."""
 
     node: NodeWithScore
     text: str
@@ -185,6 +186,17 @@ class Graded:
     def is_unpromising(self) -> bool:
         """Whether the local grader left it unread, in favour of other nodes."""
         return UNREAD in self.grade.signals and not self.grade.picks
+
+    @property
+    def was_read(self) -> bool:
+        """Whether a model read all of it."""
+        return not self.grade.is_makeshift and not self.grade.signals.get(PARTLY_UNREAD)
+
+    @property
+    def is_off_topic(self) -> bool:
+        """Plainly so, by every local model."""
+        signals = self.grade.signals
+        return self.verdict is Verdict.INCORRECT and bool(signals.get(OFF_TOPIC)) and DOUBTED not in signals
 
     @property
     def usable(self) -> bool:
@@ -229,6 +241,7 @@ class Evidence:
     condensed: str = ""
 
 
+Reader = Literal["our engine", "stock engine"]
 Step = Callable[["Run"], Coroutine[Any, Any, None]]
 
 
@@ -253,6 +266,10 @@ class Run:
     tenant: str | None = field(default_factory=current_tenant)
     shadowing: Shadowing | None = None
     skipped: Skipped | None = None
+    reader: Reader | None = None
+    """Whose generator will read the evidence. With None the caller gets the correction, and nothing may follow."""
+    index: OwnIndex | None = None
+    """Where to look deeper."""
 
     # The question.
     asked: str = ""
@@ -265,6 +282,7 @@ class Run:
     batch_grades: Sequence[Grade] | None = None
     """The grades of `local`, where a batch got them ahead of the loop."""
     judgement: Judgement = NOTHING_RETRIEVED
+    looks: list[tuple[Hop, list[Graded]]] = field(default_factory=list)
     searches: list[tuple[Hop, list[Graded]]] = field(default_factory=list)
     searched: list[Source] = field(default_factory=list)
     final_verdict: Verdict = Verdict.INCORRECT
@@ -303,7 +321,7 @@ class Run:
         return self.refused_by is not None
 
     @property
-    def searched_after_refusal(self) -> bool:
+    def searched_after_gap(self) -> bool:
         return any(hop.after_refusal for hop, _ in self.searches)
 
     @property
@@ -316,8 +334,18 @@ class Run:
 
     @property
     def graded(self) -> list[Graded]:
-        """The retrieved nodes, and then the results of each search."""
-        return [*self.local, *(result for _, results in self.searches for result in results)]
+        """The retrieved nodes, and then the results of each deeper look and each search."""
+        return [*self.local, *(result for _, results in (*self.looks, *self.searches) for result in results)]
+
+    @property
+    def known(self) -> list[Graded]:
+        """What a search need not find again."""
+        return [*self.local, *self.chosen, *(result for _, results in self.searches for result in results)]
+
+    def only_suspects(self, graded: Graded) -> bool:
+        """Whether the node may reach the generator despite its grade, since no LLM or choice of the user bars it."""
+        may_doubt = self.reader is not None and self.parts.policy.accepts_ambiguous(self.judgement)
+        return may_doubt and graded.usable and not self.parts.grader.decides(graded.grade)
 
     def counting(self) -> AbstractContextManager[Ledger]:
         """What the block spends counts towards this run, whose callbacks hear of its LLM calls."""
@@ -344,7 +372,7 @@ class Run:
     def fail(self, asked: object, error: BaseException) -> None:
         """Make the record that of a correction which raised: refused, ungraded, and with the cause as its warning."""
         self.asked, self.request = asked if isinstance(asked, str) else "", Request(RequestKind.FACT)
-        self.local, self.searches, self.evidence, self.nodes = [], [], {}, []
+        self.local, self.looks, self.searches, self.evidence, self.nodes = [], [], [], {}, []
         self.judgement, self.final_verdict, self.refused_by = UNGRADED, Verdict.AMBIGUOUS, "error"
         self.warnings = [f"Could not correct: {describe_error(error)}"]
 
@@ -364,9 +392,13 @@ class Run:
     def record(self) -> Correction:
         """What is known so far. This changes nothing."""
         grades, originals = self._grades_of(self.local), tuple(map(self._original_of, self.graded))
-        hops = tuple(replace(hop, grades=self._grades_of(results)) for hop, results in self.searches)
-        if earlier := self.resumed:
-            grades, hops, originals = earlier.grades, earlier.hops + hops, earlier.originals + originals
+        looks, hops = (
+            tuple(replace(hop, grades=self._grades_of(results)) for hop, results in group)
+            for group in (self.looks, self.searches)
+        )
+        if earlier := self.resumed:  # Such a run has no index to look into.
+            grades, looks = earlier.grades, earlier.looks
+            hops, originals = earlier.hops + hops, earlier.originals + originals
         outcome = AnswerOutcome.REFUSED if self.refused else self.answered_from
         return Correction(
             **vars(self.judgement),
@@ -375,6 +407,7 @@ class Run:
             final_verdict=self.final_verdict,
             nodes=tuple(self.nodes),
             grades=grades,
+            looks=looks,
             hops=hops,
             originals=originals,
             refused=self.refused,

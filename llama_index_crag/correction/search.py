@@ -46,7 +46,7 @@ def not_yet_searched(run: Run, sources: Sequence[Source]) -> list[Source]:
 
 
 async def search(run: Run, sources: Sequence[Source], known: Sequence[Graded] | None = None) -> list[Graded]:
-    """The helpful results. Each source gets up to `max_hops` searches, and a failed one gets no second.
+    """The results that may help. Each source gets up to `max_hops` searches, and a failed one gets no second.
 
     A result that repeats a `known` node, by default a retrieved one, is left out.
     """
@@ -77,13 +77,18 @@ async def search(run: Run, sources: Sequence[Source], known: Sequence[Graded] | 
                 break
             hop, results = await _search_once(run, source, query, [*known, *found], leads)
             run.searches.append((hop, results))
-            found += [result for result in results if result.helps and not result.stale]
+            found += [result for result in results if may_help(run, result) and not result.stale]
             if judge(found).verdict is Verdict.CORRECT:
                 return found
             grader_failed = hop.outcome is Outcome.UNGRADED and any(r.missed and r.gradable for r in results)
             if hop.outcome is Outcome.FAILED or grader_failed:
                 break
     return found
+
+
+def may_help(run: Run, result: Graded) -> bool:
+    """One that could not be graded may, where the policy lets such nodes pass."""
+    return result.helps or (result.missed and run.parts.policy.ungraded == "pass")
 
 
 def _redact_for(run: Run, source: Source, text: str) -> str:
@@ -144,12 +149,12 @@ async def _search_once(
     hop = Hop(source.name, query, Outcome.FAILED, error, (), 0, *guarding, spent.blocked or "")
     if error:
         return hop, []
-    if results := _without_duplicates(admitted, known):
+    if results := without_duplicates(admitted, known):
         results = await grade_results(run, results, leads)
-    return replace(hop, outcome=_outcome_of(results), duplicates=len(admitted) - len(results)), results
+    return replace(hop, outcome=outcome_of(results), duplicates=len(admitted) - len(results)), results
 
 
-def _without_duplicates(results: Sequence[Graded], known: Sequence[Graded]) -> list[Graded]:
+def without_duplicates(results: Sequence[Graded], known: Sequence[Graded]) -> list[Graded]:
     """The results whose words are not those of a known node or an earlier result, whatever the case and spacing.
 
     A fresh copy of a stale node confirms it, so it is new.
@@ -165,7 +170,7 @@ def _without_duplicates(results: Sequence[Graded], known: Sequence[Graded]) -> l
     return kept
 
 
-def _outcome_of(results: Sequence[Graded]) -> Outcome:
+def outcome_of(results: Sequence[Graded]) -> Outcome:
     if not results:
         return Outcome.NOTHING
     if helpful := [result for result in results if result.helps]:

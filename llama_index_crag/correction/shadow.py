@@ -66,7 +66,6 @@ class Shadow:
       serverless call or on SIGTERM. In async code, use `await asyncio.to_thread(corrector.flush)`.
     - A forked child starts with an empty queue and a thread of its own.
     - `correct_many` grades every pair at once, and a query whose retrieval raised is always logged.
-    - An engine picks its prompts when it is built, so build a new one to leave shadow mode.
     """
 
     sample: float = 1.0
@@ -120,6 +119,7 @@ class ShadowedQuery:
         self.shadow, self._listener = shadow, listener
         # A run of its own, since the caller's goes on to the answer. The request's callbacks will have ended by then.
         self._later = Run(run.parts, BLOCKING, None, shadow=True, id=run.id, tenant=run.tenant, ledger=run.ledger)
+        self._later.reader = run.reader
         self._question = ""
         self._nodes: Sequence[NodeWithScore] = ()
         self._steps: list[Step] = []

@@ -64,6 +64,18 @@ def describe_search(searched: tuple[Hop, list[Graded]], *given: object) -> Descr
     return Description(attributes, {"query": hop.query, "error": hop.error or None})
 
 
+def describe_look(
+    looked: tuple[Mapping[Graded, object], Mapping[Graded, Kept]], *given: object, **named: object
+) -> Description:
+    candidates, added = looked
+    attributes: Attributes = {
+        **_size_of(list(candidates)),
+        "kept_nodes": len(added),
+        "kept_characters": sum(end - start for kept in added.values() for start, end in kept.spans),
+    }
+    return Description(attributes, {})
+
+
 def describe_refining(strips: Mapping[Graded, Kept], _: Run, group: Sequence[Graded], trim: bool) -> Description:
     kept = {graded: each.spans for graded, each in strips.items() if each.spans}
     attributes: Attributes = {

@@ -29,6 +29,10 @@ STEPPED_DOWN = "stepped_down"
 """A signal on a grade that was made without the larger models, for lack of time."""
 UNREAD = "unread"
 """A signal on a node that no model read, because others in a very large retrieval were more promising."""
+PARTLY_UNREAD = "partly_unread"
+"""A signal that is 1 on a node of which the models read only a part."""
+OFF_TOPIC = "off_topic"
+"""A signal that is 1 on a node which the local models all put as low as an unrelated text."""
 SEEN = "image_seen"
 """A signal on the grade of a node whose image was looked at. Only such an image is ever discarded by itself."""
 
@@ -181,6 +185,13 @@ class Grader(ABC):
         came with `picks` or `strip_scores` are not passed in.
         """
         return score_by_overlap(question, passages)
+
+    def decides(self, grade: Grade) -> bool:
+        """Internal: whether this grade of Incorrect may take an answer away, rather than only cause a search.
+
+        That of an LLM, a calibration or a user's own grader may. That of the local models as they are shipped may not.
+        """
+        return True
 
     def warmup(self) -> None:  # noqa: B027
         """Download and load whatever the first call of `grade` would. By default there is nothing to do."""

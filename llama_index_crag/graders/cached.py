@@ -55,6 +55,10 @@ class CachedGrader(WrappingGrader):
     def _wrapped(self) -> Sequence[Grader]:
         return [self.grader]
 
+    def decides(self, grade: Grade) -> bool:
+        """Internal: as for the grader inside."""
+        return self._thresholds is not None or self.grader.decides(grade)
+
     def __repr__(self) -> str:
         return f"CachedGrader({self.grader!r}, {self.store!r}, ttl={self.ttl:g})"
 

@@ -72,6 +72,10 @@ class CascadeGrader(WrappingGrader):
         """Whether the second grader looks at images."""
         return self.second.sees_images
 
+    def decides(self, grade: Grade) -> bool:
+        """Internal: as for the grader that gave the grade. Only those of the second have thresholds of their own."""
+        return self._thresholds is not None or (self.second if grade.thresholds else self.first).decides(grade)
+
     def _version_parts(self) -> object:
         return self.first.version, self.second.version, self.unsure, self.first.unsure
 

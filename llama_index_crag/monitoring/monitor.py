@@ -59,6 +59,7 @@ class Monitor:
     | `failure` | "", the class of the exception that ended the query, or "abandoned" for an unfinished stream. |
     | `grades` | Each retrieved node's `source_id`, `document`, `score`, `verdict`, `stale`, `size` and `kept`. |
     | `hops` | Each search's `source`, `outcome`, `grades` (each with a `url`), and what its guard did, as in `Hop`. |
+    | `looks` | Optional. Each deeper look into your own index, with the keys of a hop. |
     | `unsupported` | Optional. How many sentences the answer check flagged. |
     | `unseen` | Optional. The tenant's queries that a `Shadow` has `sampled_out` or `dropped` since its last record. |
 
@@ -72,6 +73,7 @@ class Monitor:
     | The whole correction | `id`, `verdict`, `confidence`, `final_verdict`, `refused`, sizes | `question`, `evidence` |
     | `crag.grade` | `grader`, `verdict`, `confidence`, and the lists `scores`, `verdicts` and `sizes` | `reasons` |
     | `crag.search` | `source`, `outcome`, `nodes`, `characters`, `attempts`, `cached`, `credits` | `query`, `error` |
+    | `crag.look_deeper` | `nodes`, `characters`, `kept_nodes`, `kept_characters` | |
     | `crag.refine` | `nodes`, `characters`, `kept_nodes`, `kept_characters` | `strips` |
     | `crag.check` | `id`, `sentences`, `characters`, `nodes`, `unsupported` | `unsupported_sentences` |
     | `crag.clarify`, `crag.hand_over` | `action` | `message` |
@@ -153,6 +155,7 @@ class Metrics:
     | `crag.outcomes` | Queries whose outcome is known. | `outcome`, `refused_by`, `verdict`, `after_refusal` |
     | `crag.refusals` | Refused queries. | `shadow` |
     | `crag.failures` | Queries that raised or were abandoned. | `failure`, `shadow` |
+    | `crag.looks` | Deeper looks into your own index. | `outcome`, `after_refusal` |
     | `crag.fallbacks` | Searches. | `source`, `outcome`, `cached` |
     | `crag.credits` | Search credits spent. | `source` |
     | `crag.tokens` | LLM tokens spent on correcting. | `kind` |
@@ -176,6 +179,7 @@ class Metrics:
         self._outcomes = meter.create_counter("crag.outcomes", description="Queries whose outcome is known")
         self._refusals = meter.create_counter("crag.refusals", description="Refused queries")
         self._failures = meter.create_counter("crag.failures", description="Queries that raised or were abandoned")
+        self._looks = meter.create_counter("crag.looks", description="Deeper looks into the index")
         self._fallbacks = meter.create_counter("crag.fallbacks", description="Searches of a fallback")
         self._credits = meter.create_counter("crag.credits", description="Search credits spent")
         self._tokens = meter.create_counter("crag.tokens", description="LLM tokens spent on correcting")
@@ -204,9 +208,13 @@ class Metrics:
         mode = {"shadow": record["shadow"]}
         self._queries.add(1, mode | {key: record[key] for key in ("verdict", "final_verdict", "ungraded", "stale")})
         self._refusals.add(int(record["refused"]), mode)
+        looks = record.get("looks", [])
+        for look in looks:
+            self._looks.add(1, {"outcome": look["outcome"], "after_refusal": "after_refusal" in look})
         if outcome := record.get("outcome"):
             labels = {"outcome": outcome, "refused_by": record.get("refused_by", ""), "verdict": record["verdict"]}
-            self._outcomes.add(1, labels | {"after_refusal": any(hop.get("after_refusal") for hop in record["hops"])})
+            after_refusal = any(hop.get("after_refusal") for hop in (*looks, *record["hops"]))
+            self._outcomes.add(1, labels | {"after_refusal": after_refusal})
         if record["failure"]:
             self._failures.add(1, mode | {"failure": record["failure"]})
         for kind in ("prompt", "completion"):
@@ -313,6 +321,8 @@ def record_of(correction: Correction, *, text: bool = False, answer: str | None 
     `failure` is the class name of the exception that ended the query, or "abandoned" for a stream not read to its end.
     """
     stored, originals = stored_form(correction), iter(correction.originals)
+    grades = [_grade_record(grade, next(originals, _NO_ORIGINAL), text) for grade in stored["grades"]]
+    looks = [_hop_record(look, originals, text) for look in stored["looks"]]
     record = {
         "format": FORMAT,
         "id": correction.id,
@@ -320,12 +330,12 @@ def record_of(correction: Correction, *, text: bool = False, answer: str | None 
         **_pick(stored, *_DECISION),
         "failure": failure,
         "thresholds": stored["thresholds"],
-        "grades": [_grade_record(grade, next(originals, _NO_ORIGINAL), text) for grade in stored["grades"]],
+        "grades": grades,
         "hops": [_hop_record(hop, originals, text) for hop in stored["hops"]],
         **_pick(stored, "usage", "stages"),
         "seconds": correction.seconds,
     }
-    optional = _pick(stored, "outcome", "refused_by", "action", "load", "unseen")
+    optional = _pick(stored, "outcome", "refused_by", "action", "load", "unseen") | {"looks": looks}
     optional["unsupported"] = len(correction.unsupported)
     if text:
         for grade, original in zip(record["grades"], correction.originals, strict=False):

@@ -111,11 +111,11 @@ def write_report(
     | Request | Counts as |
     |---|---|
     | Answered from the documents, whatever its verdict | Covered |
-    | Answered from a fallback, or refused by the grader, the generator or the answer check | Gap |
+    | Answered in part or from a fallback, or refused by the grader, the generator or the answer check | Gap |
     | Correct, with no outcome | Covered |
     | Ambiguous, with no outcome or refused by the policy | Unsure |
     | Incorrect, with no outcome or refused by the policy | Gap |
-    | Only a stale node answers, and no retry found a fresh one | Stale |
+    | Only a stale node answers, and no deeper look found a fresh one | Stale |
     | Given only a rough grade under load, or given none and then neither answered nor refused | left out |
     | An overview, small talk, a follow-up, or a query that failed or was abandoned | left out |
     | Ungraded, with no outcome | left out |

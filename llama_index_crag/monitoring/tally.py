@@ -32,7 +32,8 @@ _MOST_PERIODS = 1024
 _WIDER_PERIOD = {1: 6, 6: 24, 24: 168}
 _MOST_DETAILS = 5
 _VERDICTS = {"correct": COVERED, "ambiguous": UNSURE, "incorrect": GAP}
-_OUTCOMES = {"answered_from_documents": COVERED, "answered_from_fallback": GAP, "refused": GAP}
+_PARTIAL = "answered_in_part"
+_OUTCOMES = {"answered_from_documents": COVERED, "answered_from_fallback": GAP, _PARTIAL: GAP, "refused": GAP}
 _GRADED_REQUESTS = ("fact", "broad")
 _LONGEST_TEXT, _LONGEST_URL = 300, 1000
 _WEB = re.compile(r"https?://\S+", re.IGNORECASE | re.ASCII)
@@ -57,7 +58,7 @@ class LoggedQuery(NamedTuple):
     tenant: str
     kind: int | None
     """A place in KINDS, or None for a request that passed through, failed, or has neither grades nor an outcome."""
-    has_outcome: bool
+    outcome: str
     refused: bool
     shadow: bool
     question: str
@@ -231,6 +232,7 @@ class Tally:
 
     def __init__(self, questions: int = MOST_QUESTIONS // 3) -> None:
         self.requests = self.refused = self.shadow = self.searches = self.without_text = self.without_outcome = 0
+        self.partial = 0
         self.first, self.last = date.max, date.min
         self.kinds = [0] * len(KINDS)
         self.timeline = Timeline()
@@ -245,6 +247,7 @@ class Tally:
     def add(self, query: LoggedQuery) -> None:
         self.requests += 1
         self.refused += query.refused
+        self.partial += query.outcome == _PARTIAL
         self.shadow += query.shadow
         self.searches += query.searches
         self.sampled_out += query.sampled_out
@@ -262,7 +265,7 @@ class Tally:
         if query.kind is not None:
             self.kinds[query.kind] += 1
             self.timeline.add(query.hour, query.kind)
-            self.without_outcome += not query.has_outcome
+            self.without_outcome += not query.outcome
         if query.kind in (GAP, UNSURE) and query.question:
             key, counts = query.question.casefold().rstrip("?!. "), self.gaps if query.kind == GAP else self.unsure
             counts.add(key, query.question, query.refused, query.pages, query.nearest)
@@ -333,7 +336,7 @@ def _read_query(record: Mapping[str, Any]) -> LoggedQuery | None:
             hour=(time - _EPOCH).days * 24 + time.hour,
             tenant="" if tenant is None else str(tenant),
             kind=_kind_of(record, outcome) if is_question else None,
-            has_outcome=bool(outcome),
+            outcome=outcome,
             refused=bool(record.get("refused")) and not failed,
             shadow=bool(record.get("shadow")),
             question=_shortened(record.get("question") or ""),

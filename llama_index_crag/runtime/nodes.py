@@ -66,6 +66,11 @@ def metadata_lines(node: NodeWithScore) -> list[str]:
     ]
 
 
+def is_blank(node: NodeWithScore) -> bool:
+    """Whether the generator would be shown nothing of the node. A row of a table may be nothing but metadata."""
+    return not (text_of(node).strip() or is_media(node) or metadata_lines(node))
+
+
 def is_media(node: NodeWithScore) -> bool:
     """Whether the node holds an image, sound or video, with or without a caption."""
     inner = node.node

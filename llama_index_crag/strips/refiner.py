@@ -21,6 +21,7 @@ from llama_index_crag.strips.passage import (
     spans_of,
     strips_touched,
 )
+from llama_index_crag.strips.sections import SHORT_PASSAGE, strips_in_doubt
 from llama_index_crag.text.words import Span, content_words
 from llama_index_crag.verdict import Verdict
 
@@ -28,8 +29,8 @@ _KEEP = 0.5
 _ANSWER = 2.0
 _SURROUNDINGS = 300
 """Characters on each side of a chosen block. Each block that comes within them is kept too."""
-_SHORT_PASSAGE, _SHORT_RETRIEVAL = 1000, 2000
-"""Characters in one passage and in all together, up to which a cut saves too little to be worth its risk."""
+_SHORT_RETRIEVAL = 2000
+"""Characters in all passages together, up to which a cut saves too little to be worth its risk."""
 _WELL_MATCHED = 0.6
 """The share of the question's words that a strip of an Incorrect passage must hold."""
 _TELLING = 1 / 3
@@ -109,11 +110,11 @@ class Refiner:
 
     trim: bool = True
     max_tokens: int | None = None
-    unit: Literal["block", "sentence"] = "block"
+    unit: Literal["section", "block", "sentence"] = "section"
 
     def __post_init__(self) -> None:
-        if self.unit not in ("block", "sentence"):
-            raise ValueError(f"unit is 'block' or 'sentence'; got {self.unit!r}.")
+        if self.unit not in ("section", "block", "sentence"):
+            raise ValueError(f"unit is 'section', 'block' or 'sentence'; got {self.unit!r}.")
         if not isinstance(self.trim, bool):
             raise TypeError(f"trim is True or False; got {self.trim!r}.")
         if self.max_tokens is not None:
@@ -140,6 +141,8 @@ class Refiner:
         if not self.trim or not graded:
             return kept
         best = max(graded, key=lambda i: rank_passage(passages[i]))
+        if lightly and self.unit == "section":
+            return kept
         if lightly:
             wanted = {word for subject in subjects for word in content_words(subject)}
             for i in graded:
@@ -156,14 +159,15 @@ class Refiner:
             for i in graded
         }
         around: Mapping[int, set[int]] = {}
-        if self.unit == "block":
-            chosen, around = _as_blocks(passages, chosen)
+        in_doubt = strips_in_doubt(passages, worth, chosen) if self.unit == "section" else {}
+        if self.unit != "sentence":
+            chosen, around = _as_blocks(passages, chosen, in_doubt)
         for i in graded:
             needs = needs_of(passages[i]) if chosen[i] or around.get(i) else []
             core = with_needs(chosen[i], needs)
             extra = with_needs(around.get(i, ()), needs, core)
             kept[i] = Kept(spans_of(passages[i], core | extra), tuple(worth[i]), surroundings=frozenset(extra))
-        return _without_hollow(passages, kept)
+        return kept if self.unit == "section" else _without_hollow(passages, kept)
 
     def fit(self, passages: Sequence[Passage], kept: Sequence[Kept]) -> list[Kept]:
         """Return `kept` without its least valuable strips, so that the recomposed texts have at most `max_tokens`.
@@ -281,7 +285,7 @@ def _best_strips(passage: Passage, scores: Sequence[float], *, needed: bool) -> 
 
 
 def _as_blocks(
-    passages: Sequence[Passage], chosen: Mapping[int, set[int]]
+    passages: Sequence[Passage], chosen: Mapping[int, set[int]], in_doubt: Mapping[int, set[int]]
 ) -> tuple[dict[int, set[int]], dict[int, set[int]]]:
     """By passage: the chosen strips as whole blocks, and the strips that are kept for standing around those."""
     is_short = is_short_retrieval(passages)
@@ -293,12 +297,14 @@ def _as_blocks(
         best = [block for block in blocks if not strips.isdisjoint(block)]
         whole[at] = {i for block in best for i in block}
         may_help = strips or passage.verdict is not Verdict.INCORRECT or passage.origin.document in documents
-        if (is_short and may_help) or (strips and len(passage.text) <= _SHORT_PASSAGE):
+        if (is_short and may_help) or (strips and len(passage.text) <= SHORT_PASSAGE):
             around[at] = set(range(len(passage.strips)))
             continue
         edges = map(passage.extent, best)
         near = strips_touched(passage, [(start - _SURROUNDINGS, end + _SURROUNDINGS) for start, end in edges])
         around[at] = {i for block in blocks if not near.isdisjoint(block) for i in block}
+    for at, strips in in_doubt.items():
+        around[at] |= strips
     for at, strips in continuations(passages, whole).items():
         whole[at] |= strips
     for at, strips in continuations(passages, around).items():

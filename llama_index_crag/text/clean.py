@@ -25,7 +25,7 @@ _FIRST_JOINING = "\u0590"
 _THINKING_TAGS = ("<think>", "<thinking>", "<thought>", "<reasoning>", "[think]")
 _LONGEST_START = 100
 _THINKING_OPENS = re.compile("|".join(map(re.escape, _THINKING_TAGS)), re.IGNORECASE)
-_THINKING_CLOSES = re.compile(
+THINKING_CLOSES = re.compile(
     r"</(?:think|thinking|thought|reasoning)>|\[/THINK\]|<\|channel\|>final<\|message\|>", re.IGNORECASE
 )
 
@@ -66,13 +66,13 @@ def is_still_thinking(beginning: str) -> bool:
     """Whether a streamed reply that begins so is inside an opening thinking block, or in the middle of its tag."""
     start = beginning[:_LONGEST_START].lstrip().lower()
     if _THINKING_OPENS.match(start):
-        return not _THINKING_CLOSES.search(beginning)
+        return not THINKING_CLOSES.search(beginning)
     return any(tag.startswith(start) for tag in _THINKING_TAGS)
 
 
 def without_thinking(reply: str) -> str:
     """The reply without its thinking blocks. Some servers drop the opening tag; an unclosed block runs to the end."""
-    *closed, last = _THINKING_CLOSES.split(reply)
+    *closed, last = THINKING_CLOSES.split(reply)
     before = [part[: opening.start()] for part in closed if (opening := _THINKING_OPENS.search(part))]
     return "".join([*before, _THINKING_OPENS.split(last, maxsplit=1)[0]])
 

@@ -12,11 +12,13 @@ from urllib.parse import urlsplit
 
 import numpy as np
 from llama_index.core.llms import LLM
+from llama_index.core.prompts.default_prompts import DEFAULT_TEXT_QA_PROMPT
 from llama_index.core.schema import MetadataMode, NodeWithScore
 from llama_index.core.utils import get_tokenizer
 
-from llama_index_crag.answer.prompts import DEFAULT_REFUSAL, answer_templates
-from llama_index_crag.answer.respond import is_refusal
+from llama_index_crag.answer.gap import GAP_RULE
+from llama_index_crag.answer.refusal import DEFAULT_REFUSAL
+from llama_index_crag.answer.reply import Reply
 from llama_index_crag.correction.record import Outcome
 from llama_index_crag.correction.run import Parts
 from llama_index_crag.errors import LLMError
@@ -299,8 +301,7 @@ def _answer(
     if not nodes:
         return _Answered("refused", cost, seconds)
     context = "\n\n".join(node.node.get_content(MetadataMode.LLM) for node in nodes)
-    template = answer_templates(DEFAULT_REFUSAL)["text_qa_template"]
-    prompt = template.format(context_str=context, query_str=trial.case.question)
+    prompt = f"{GAP_RULE}\n\n{DEFAULT_TEXT_QA_PROMPT.format(context_str=context, query_str=trial.case.question)}"
     started = time.perf_counter()
     try:
         reply = run_blocking(caller.ask(BLOCKING, prompt))
@@ -309,8 +310,9 @@ def _answer(
     seconds += time.perf_counter() - started
     tokenize = get_tokenizer()
     tokens = (reply.prompt_tokens or len(tokenize(prompt))) + (reply.completion_tokens or len(tokenize(reply.text)))
-    answer = without_thinking(reply.text)
-    if not answer.strip() or is_refusal(answer, DEFAULT_REFUSAL):
+    read = Reply([DEFAULT_REFUSAL], has_gap_rule=True)
+    answer = without_thinking(read.add(reply.text, is_last=True))
+    if read.gap and read.gap.is_total:
         outcome = "refused"
     else:
         outcome = "right" if has_answer(answer, trial.case.answers) else "wrong"

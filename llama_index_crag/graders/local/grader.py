@@ -267,6 +267,10 @@ class LocalGrader(Grader):
         """
         return self._grading.grade(question, nodes, replace(self.weights, scale=self.thresholds)) if nodes else []
 
+    def decides(self, grade: Grade) -> bool:
+        """Internal: only a subclass does, or a grader with thresholds of the user's."""
+        return type(self) is not LocalGrader or self.thresholds != self._grading.weights.scale
+
     def as_first_released(self) -> Self:
         """Internal: the grader that the same arguments made in the first release, which a calibration may need."""
         if self._released_models is None:

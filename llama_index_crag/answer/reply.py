@@ -1,0 +1,64 @@
+"""Reading the generator's reply: what the user is to see of it, and whether it says that the context fell short."""
+
+import re
+from collections.abc import Sequence
+
+from llama_index_crag.answer.gap import Gap, GapLines
+from llama_index_crag.answer.refusal import may_become_refusal, read_refusal
+from llama_index_crag.text.clean import without_thinking
+
+_ACCUMULATED = re.compile(r"(?:^|\n-{5,}\n)Response \d+: ")
+"""What parts the answers of the "accumulate" modes, which answer from each node alone."""
+
+
+class Reply:
+    """One reply, which may arrive a token at a time.
+
+    Args:
+        refusals: The sentences that count as a refusal.
+        has_gap_rule: Whether the prompt asked for the gap line.
+        is_verbatim: Whether nothing is to be hidden, as in shadow mode.
+    """
+
+    def __init__(self, refusals: Sequence[str], *, has_gap_rule: bool, is_verbatim: bool = False) -> None:
+        self._refusals, self._lines = refusals, GapLines(were_asked_for=has_gap_rule)
+        self._is_verbatim = is_verbatim
+        self.text = ""
+        """What has arrived, without gap lines."""
+
+    def add(self, token: str, *, is_last: bool = False) -> str:
+        """The text that may be shown now."""
+        shown = token if self._is_verbatim else self._lines.add(token, is_last=is_last)
+        self.text += shown
+        return shown
+
+    @property
+    def is_undecided(self) -> bool:
+        """Whether more must arrive before the opening shows if there is a gap."""
+        if self._lines.may_still_open:
+            return True
+        return not self._lines.opening(self._lines.reply) and may_become_refusal(self.text, self._refusals)
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether the generator gave nothing at all."""
+        return not self._lines.reply.strip()
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it has no answer to show, apart from thinking."""
+        return not without_thinking(self.text).strip()
+
+    @property
+    def is_only_a_refusal(self) -> bool:
+        return self.is_empty or read_refusal(self.text, self._refusals) == Gap(is_total=True)
+
+    @property
+    def gap(self) -> Gap | None:
+        """What the reply says is missing. One that has nothing to show answers nothing, whatever its line says."""
+        parts = filter(str.strip, _ACCUMULATED.split(self._lines.reply))
+        found = [self._lines.opening(part) or read_refusal(part, self._refusals) for part in parts]
+        gaps = [gap for gap in found if gap]
+        if len(gaps) < len(found) and not self.is_empty:
+            return None
+        return Gap(self.is_empty or all(gap.is_total for gap in gaps), next((g.query for g in gaps if g.query), ""))
