@@ -55,11 +55,17 @@ async def look_deeper_after_gap(run: Run, query: str, staying: Strips, *, is_par
     candidates, found = await _look(run, run.index, query, staying, after_gap=True)
     added = {graded.node.node_id for graded in found}
     is_promising = any(
-        may_help(run, graded) or (is_partial and candidate.side)
+        _is_promising(graded) or (is_partial and candidate.side)
         for graded, candidate in candidates.items()
         if graded.node.node_id in added
     )
     return found if is_promising else {}
+
+
+def _is_promising(graded: Graded) -> bool:
+    """Most text on the question's topic is Ambiguous, so only the upper half of that band is worth a call."""
+    score, scale = graded.grade.score, graded.thresholds
+    return score is None or score >= (scale.incorrect + scale.correct) / 2
 
 
 @traced("look_deeper", describe_look)
