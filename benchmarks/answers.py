@@ -23,7 +23,7 @@ from suites import arguments, holds_answer, percent, print_table, read_suite
 from tqdm import tqdm
 
 from llama_index_crag import CorrectivePostprocessor, CorrectiveQueryEngine, Policy, corrections_of
-from llama_index_crag.answer.refusal import is_refusal
+from llama_index_crag.answer.refusal import read_refusal
 from llama_index_crag.encoder.embedding import LocalEmbedding
 from llama_index_crag.encoder.loading import load_models
 from llama_index_crag.encoder.scheduler import usable_cores
@@ -134,7 +134,7 @@ def figures(name, engine, generator, cases):
     for case in tqdm(cases, desc=name, disable=None):
         response = engine.query(case["question"])
         is_right = holds_answer(str(response), case["answers"])
-        endings.append("refused" if is_refusal(str(response), REFUSAL) else "right" if is_right else "wrong")
+        endings.append("refused" if read_refusal(str(response), [REFUSAL]) else "right" if is_right else "wrong")
         searches += isinstance(engine.retriever, Union) + sum(len(each.hops) for each in corrections_of(response))
     counts = {"searches": searches, "calls": len(generator.lengths), "prompt tokens": sum(generator.lengths)}
     return {kind: percent(ending == kind for ending in endings) for kind in ("right", "wrong", "refused")} | {

@@ -9,14 +9,12 @@ from collections import Counter
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from llama_index.core.base.base_retriever import BaseRetriever
 from llama_index.core.llms import CompletionResponse, CustomLLM, LLMMetadata
 from llama_index.core.response_synthesizers import CompactAndRefine
 from model_cache import add_cache_argument
-from suites import arguments, nodes_of, percent, print_table, read_suite
+from suites import CaseRetriever, arguments, nodes_of, percent, print_table, read_suite
 
 from llama_index_crag import DEFAULT_REFUSAL, CorrectivePostprocessor, CorrectiveQueryEngine, Policy
-from llama_index_crag.answer.prompts import answer_templates
 from llama_index_crag.monitoring.tally import COVERED, GAP, UNSURE, tally
 from llama_index_crag.sources import Source
 
@@ -32,15 +30,6 @@ class Result(NamedTuple):
     searched: bool
     calls: int
     record: dict[str, Any]
-
-
-class CaseRetriever(BaseRetriever):
-    def __init__(self, case):
-        super().__init__()
-        self.case = case
-
-    def _retrieve(self, query_bundle):
-        return nodes_of(self.case["passages"])
 
 
 class EmptyFallback(Source):
@@ -73,7 +62,7 @@ class InformedSynthesizer(CompactAndRefine):
     """The engine's usual synthesizer and prompt. It first tells the stand-in whether the nodes answer the case."""
 
     def __init__(self, case, llm):
-        super().__init__(llm, text_qa_template=answer_templates(DEFAULT_REFUSAL)["text_qa_template"])
+        super().__init__(llm)
         self.case = case
 
     def synthesize(self, query, nodes, **options):
@@ -95,7 +84,9 @@ def holds_marked_evidence(case, nodes):
 def ask(case, policy, grader=None):
     fallback, llm, records = EmptyFallback(), StandIn(), []
     corrector = CorrectivePostprocessor(grader, fallback, policy=policy, monitor=records.append)
-    engine = CorrectiveQueryEngine(CaseRetriever(case), InformedSynthesizer(case, llm), corrector=corrector)
+    engine = CorrectiveQueryEngine(
+        CaseRetriever(nodes_of(case["passages"])), InformedSynthesizer(case, llm), corrector=corrector
+    )
     engine.query(case["question"])
     return Result(case, fallback.searched, llm.calls, records[0])
 

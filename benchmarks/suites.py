@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from statistics import fmean
 
+from llama_index.core.base.base_retriever import BaseRetriever
 from llama_index.core.node_parser import SentenceSplitter
 from llama_index.core.schema import NodeWithScore, TextNode
 
@@ -40,6 +41,17 @@ def nodes_of(passages, prefix=""):
         metadata = {key: passage[key] for key in ("title", "url") if passage.get(key)}
         nodes.append(NodeWithScore(node=TextNode(id_=f"{prefix}{place}", text=passage["text"], metadata=metadata)))
     return nodes
+
+
+class CaseRetriever(BaseRetriever):
+    """Gives the same nodes for any question."""
+
+    def __init__(self, nodes):
+        super().__init__()
+        self.nodes = nodes
+
+    def _retrieve(self, query_bundle):
+        return list(self.nodes)
 
 
 def with_long_passages(cases, limit):

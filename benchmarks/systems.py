@@ -13,6 +13,7 @@ OURS = {
     "default": lambda: {},
     "light": lambda: {"grader": graders.LocalGrader(judge=None)},
     "small-judge": lambda: {"grader": graders.LocalGrader(judge=SMALL_JUDGE)},
+    "blocks": lambda: {"refiner": Refiner(unit="block")},
     "sentences": lambda: {"refiner": Refiner(unit="sentence")},
     "first-release": lambda: {"grader": graders.LocalGrader(reader=READER), "refiner": Refiner(unit="sentence")},
     "small": lambda: {"grader": graders.LocalGrader.small()},

@@ -1,4 +1,4 @@
-"""Search the suppliers' sheets when the product sheets fall short, and refuse when both do. Needs OPENAI_API_KEY."""
+"""Search the suppliers' sheets when the product sheets fall short, and say so when both do. Needs OPENAI_API_KEY."""
 
 from pathlib import Path
 

@@ -39,7 +39,7 @@ _NOT_FOR_RETRIEVERS = {"llm", "callback_manager", "refusal", "check_answer", "lo
 
 
 class CorrectiveQueryEngine(RetrieverQueryEngine):
-    """A query engine that grades what it retrieved, trims it, searches a fallback, and refuses without evidence.
+    """A query engine that grades what it retrieved, looks deeper where that falls short, and says what is missing.
 
     Build it with `from_index` or `from_args`. The constructor takes finished parts, as `RetrieverQueryEngine` does.
     The engine goes wherever LlamaIndex takes a query engine, and `query`, `aquery`, `get_prompts` and `update_prompts`
@@ -49,52 +49,53 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
     shadow mode. An error of the retriever or of the generator, the LLM that writes the answer, is raised as in any
     LlamaIndex engine.
 
-    **With no evidence,** the engine returns `refusal` and does not call the generator. If the policy asks the user to
-    clarify or hands the question over, it returns the policy's message instead. The response has the type that you
-    asked for: a `Response`, a stream of that text or, with `output_cls`, a `PydanticResponse` whose `response` is None
-    and whose `str()` is that text.
+    **The prompts** are LlamaIndex's, with `GAP_RULE` added when the generator is called. Where the context falls short,
+    the reply then opens with a *gap line*, which the user never sees. It says whether the question is answered in part
+    or not at all, and what to search for. Your own templates are used as they are, so put `GAP_RULE` into them. A
+    template that asks for `DEFAULT_REFUSAL` or your `refusal` works too, but cannot say what to search for.
 
-    **The default prompts** allow the generator only the evidence, mark web text as quoted data, and ask for `refusal`
-    when the evidence falls short. Your own templates and synthesizer are used as they are. To let the generator refuse
-    with them, put `DEFAULT_REFUSAL` in your template or system prompt, or pass the sentence that you already ask for as
-    `refusal`. In shadow mode the engine keeps LlamaIndex's prompts. It chooses them when it is built, so build a new
-    engine to leave shadow mode.
+    With `output_cls` there is no room for a line. The generator is asked to give the refusal in a text field instead,
+    which counts as "not at all". A schema cannot say "in part", and one without a text field can say neither.
 
-    **When the generator refuses,** or gives an empty reply, `Correction.refused` is true; for a stream, once it has
-    ended. After an empty reply, `Correction.warnings` holds "The generator gave no answer." A reply counts as the
-    refusal even with an apology before it, a reason before or after it, or a few added words. A refusal in quite other
-    words does not count. With `output_cls`, the refusal counts in any text field.
+    **Looking deeper.** When the verdict is not Correct, and again after a gap line, the engine searches the retriever's
+    own index before any fallback. It reads further down the ranking, searches by keywords and with the gap line's
+    query, and fetches neighbouring chunks. The retriever's filters and ids and the engine's postprocessors apply to
+    every candidate. Any retriever but a plain `VectorIndexRetriever` is only asked again, with the gap line's query.
 
-    Before such a refusal stands, the engine searches the fallback sources that it has not yet searched. If that finds
-    evidence, the generator answers once more. If it finds none, or the second answer fails, the refusal stands.
+    **After a gap line** the generator answers again if the index has something promising. If it has not, or there is
+    still a gap, the fallback sources that are left are searched. So there are two answers at most, or three if a
+    fallback finds something. If a later answer fails, or withdraws a partial one, the earlier stands.
 
     - `Correction.verdict` remains the grader's. After a Correct verdict, the policy's choice for `incorrect` says
       whether to search, and whether Ambiguous results will do.
-    - Search budgets, the circuit breaker and the privacy rules apply as they do to any search. The time of
-      `Limits(deadline=...)` starts anew. If an out-of-date node answers, `Freshness.source` is searched first.
-    - Small talk and requests for an overview are not searched. A follow-up question is searched if it has words of its
-      own, and then needs a Correct result.
-    - The second answer also gets the first evidence, except with `Refiner(max_tokens=...)` and in the `accumulate`
-      response modes.
+    - The time of `Limits(deadline=...)` starts anew. If an out-of-date node answers, `Freshness.source` is searched
+      first. No fallback is searched for an overview, or for a follow-up without words of its own.
     - A refusal that stands may be handed over to a person, but it never becomes a clarifying question.
 
-    **A stream** holds its tokens back while they could still be the refusal, so that nobody sees a refusal and then an
-    answer. That usually lasts a word or two, plus the whole of an opening thinking block. Read `source_nodes` after the
-    first token, since a second search changes them. With no source left to search, nothing is held back. Thinking that
-    has no opening tag is shown as it comes, so a refusal after it is not searched.
+    **With no evidence,** the engine returns the refusal or the policy's message, and does not call the generator. That
+    happens when nothing was retrieved, or when an LLM, a calibration, your own grader or your policy rejects it all.
+    The response has the type that you asked for: a `Response`, a stream of that text or, with `output_cls`, a
+    `PydanticResponse` whose `response` is None and whose `str()` is that text. An empty reply gives the refusal too,
+    with the warning "The generator gave no answer."
+
+    **A stream** holds its tokens back until it is known whether a gap line opens it. That usually lasts a word or two,
+    plus the whole of an opening thinking block. Read `source_nodes` after the first token, since a further search
+    changes them. `Correction.outcome` is known once the stream has ended.
 
     Args:
         retriever: Finds the nodes to grade.
-        response_synthesizer: Writes the answer. By default it is LlamaIndex's, with `Settings.llm` and the default
-            prompts described above.
-        node_postprocessors: Run on the retrieved nodes, before the correction.
+        response_synthesizer: Writes the answer. By default it is LlamaIndex's, with `Settings.llm`.
+        node_postprocessors: Run on the retrieved nodes before the correction, and again on those of a deeper look.
         callback_manager: Hears of the query, of each correction as a `RERANKING` event, and of the calls of a grading
             LLM that has no handlers of its own. So a token counter sees those calls too.
         corrector: Grades, trims and searches. By default it is `CorrectivePostprocessor()`, which grades with the local
             models and has no fallback.
-        refusal: The text to give when nothing supports an answer.
+        refusal: The exact text to give whenever nothing answers. By default the generator says in its own words what it
+            could not find. With a `refusal`, a template of your own that asks neither for it nor for the gap line gets
+            `GAP_RULE` too.
         check_answer: Whether to check each sentence of the answer against the evidence. True lists the sentences that
             fail in `Correction.unsupported`. A `CheckAnswer` can refuse or retry instead.
+        look_deeper: Whether to search the retriever's own index for what is missing.
 
     Attributes:
         corrector: The `CorrectivePostprocessor` in use. Call its `warmup()` to load the models before the first query.
@@ -193,16 +194,18 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
             retriever: Finds the nodes to grade.
             llm: The generator, which writes the answer. By default it is `Settings.llm`. It is not used for grading.
             response_synthesizer: A synthesizer of your own. With one, `llm` and `options` have no effect.
-            node_postprocessors: Run on the retrieved nodes, before the correction.
+            node_postprocessors: Run on the retrieved nodes before the correction, and again on those of a deeper look.
             callback_manager: Hears of the query and its steps. By default it is `Settings.callback_manager`.
             corrector: A `CorrectivePostprocessor` of your own.
             fallback: Where to search when the retrieved nodes fall short: `"tavily"`, `"wikipedia"`, `"retry"`, a
                 `Source`, a retriever, a function, or a list of these to try in order. `"retry"` asks this engine's own
-                retriever and postprocessors again, in other words. By default nothing is searched.
+                retriever again in `grader_llm`'s words. Without that LLM, the deeper look takes its place where it
+                can. By default no fallback is searched.
             grader_llm: An LLM that settles the grades of which the local models are unsure, and rewrites search
                 queries. It is also the default LLM of the answer check. By default no LLM grades.
-            refusal: The text to give when nothing supports an answer.
+            refusal: The exact text to give whenever nothing answers. By default the generator words that itself.
             check_answer: True or a `CheckAnswer`, to check each sentence of the answer against the evidence.
+            look_deeper: Whether to search the retriever's own index for what is missing.
             shadow: Grade and log, but answer as a stock engine would. `Shadow(...)` grades in the background, and True
                 grades before the reply.
             monitor: Where the record of each query goes: a `Monitor`, the path of a log file, or a function. The record
@@ -270,9 +273,9 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
     ) -> RESPONSE_TYPE:
         """Answer from the nodes that `retrieve` gave, without grading them again.
 
-        If the generator refuses, the fallback sources that are left are searched, as in `query`. Unlike `query`, this
-        does not hand such a refusal over, does not retry an answer that failed the check, and does not tell the
-        monitor, which got its record from `retrieve`.
+        After a gap line, the fallback sources that are left are searched, as in `query`. Unlike `query`, this does not
+        look deeper, since you may have withheld nodes. Nor does it hand a refusal over, retry an answer that failed the
+        check, or tell the monitor, which got its record from `retrieve`.
 
         Args:
             query_bundle: The question.

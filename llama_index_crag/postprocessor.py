@@ -64,15 +64,19 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
     """Grades retrieved nodes, searches a fallback when they fall short, and passes on the strips that matter.
 
     It goes wherever LlamaIndex takes `node_postprocessors`. Put it last among them, and read what it decided with
-    `correction_of(response)`. It never sees the answer, so checking the answer and searching after the generator's
-    refusal need `CorrectiveQueryEngine`. One instance serves any number of threads and tasks.
+    `correction_of(response)`. It sees neither the retriever nor the answer, so looking deeper, the gap line and the
+    answer check need `CorrectiveQueryEngine`. One instance serves any number of threads and tasks.
+
+    In a stock engine the generator is called in any case. So nodes that only the local models judged Incorrect still
+    reach it, marked as doubtful, and search results replace only those that are plainly off topic. `correct` discards
+    them.
 
     Each node that it returns is a copy of the original, with the same id, class, metadata and retriever score. The
     copy's `metadata["crag"]` is safe to turn into JSON, is hidden from the LLM and the embedder, and has these keys:
 
     | Key | Meaning |
     |---|---|
-    | `origin` | `"local"` for a retrieved node, the name of the source that found it, or `"notice"`. |
+    | `origin` | `"local"` for a node of your index, the name of the source that found it, or `"notice"`. |
     | `source_id` | The id of the original node. |
     | `spans` | The `[start, end)` offsets, in characters, of the kept strips in the original text. |
     | `score` | The node's grade from 0 to 1, or None. |
@@ -82,14 +86,14 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
     | `record` | The correction as a JSON string, which `correction_of` reads. |
 
     The LLM is shown further metadata where it applies: `found_by` on web text, `out_of_date` on a stale node, and
-    `evidence_caution` on the first node of Ambiguous evidence. The notice node has the same keys, with an empty
-    `source_id` and `spans`, and also the key `notice`. The metadata key `crag` is reserved, in shadow mode too.
+    `evidence_caution` on the first node of evidence that is not Correct. The notice node has the same keys, with an
+    empty `source_id` and `spans`, and also the key `notice`. The metadata key `crag` is reserved, even in shadow mode.
 
-    **Before grading,** blank nodes are dropped. The question loses its invisible characters, and any run of over 128
-    characters without a space. Joiners that a script needs stay, and so does Chinese, Japanese or Thai text. The
-    built-in graders give no credit to a passage that only repeats the question or its keywords, although "The dahl
-    contains sesame." does answer "Does the dahl contain sesame?". Search results that are Incorrect, or could not be
-    graded, are dropped.
+    **Before grading,** nodes with neither text nor metadata are dropped. The question loses its invisible characters,
+    and any run of over 128 characters without a space. Joiners that a script needs stay, and so does Chinese, Japanese
+    or Thai text. The built-in graders give no credit to a passage that only repeats the question or its keywords,
+    although "The dahl contains sesame." does answer "Does the dahl contain sesame?". Search results that are Incorrect
+    are dropped. Those that could not be graded pass on, cut to 4,000 characters each.
 
     **Screening.** Local and web text is screened before an LLM sees it. Invisible characters are removed, and the
     delimiters of this package's prompts and chat tokens such as `<|im_end|>` become `[…]`. A strip that gives the model
@@ -120,7 +124,7 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
             is taken to call a third party, and a retriever is not. By default nothing is searched.
         llm: Settles unsure grades, unless `grader` is given, and words search queries and clarifying questions.
         max_hops: How many differently worded searches each source may get. A source that fails gets no second one.
-        refiner: Turns trimming off, or caps the tokens of the evidence.
+        refiner: Trims harder or not at all, or caps the tokens of the evidence.
         policy: For each verdict, whether to search, refuse, ask a clarifying question or hand over to a person.
         freshness: When a node is too old or superseded, and what to do then. By default no node is.
         privacy: What may be sent to a third party.

@@ -22,7 +22,6 @@ from llama_index.core import Settings
 
 from llama_index_crag import Privacy, Refiner
 from llama_index_crag.encoder.embedding import LocalEmbedding
-from llama_index_crag.engine import DEFAULT_REFUSAL
 from llama_index_crag.graders import Grader
 from llama_index_crag.sources.tavily import Connection
 from tests.support.api import supported_names
@@ -107,7 +106,7 @@ def test_the_notebook_runs(world, monkeypatch, capsys):
         if cell.cell_type == "code":
             execute(cell.source, f"cell {cell.id}", world.names)
     out = capsys.readouterr().out
-    assert "contains sesame and mustard" in out and DEFAULT_REFUSAL in out
+    assert "contains sesame and mustard" in out and "does not hold the whole answer" in out
     assert "incorrect -> correct" in out and "310 calories" in out
     assert not world.llm.prompts
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from llama_index_crag import DEFAULT_REFUSAL
 from tests.support.api import supported_names
 from tests.support.servers import FakeOpenAI
 
@@ -34,6 +33,7 @@ def test_three_verdicts(run):
     out = run("three_verdicts.py")
     assert re.findall(r"^== (\w+)", out, re.MULTILINE) == ["Correct", "Ambiguous", "Incorrect"]
     assert "contains sesame and mustard" in out
+    assert re.search(r"^Found by looking deeper, from lemon tart: .*wheat and almonds", out, re.MULTILINE)
 
 
 def test_postprocessor(run, openai):
@@ -45,9 +45,8 @@ def test_postprocessor(run, openai):
 def test_engine_with_fallback(run, openai):
     out = run("engine_with_fallback.py")
     assert "A written answer.\nProduct sheets: incorrect. After the fallback: correct." in out
-    assert DEFAULT_REFUSAL in out
-    [prompt] = openai.prompts
-    assert "310 calories" in prompt
+    first, second = openai.prompts
+    assert "310 calories" in first and "beef burrito" in second
 
 
 def imported_names(path):

@@ -53,7 +53,7 @@ def _has_no_grades(run: Run) -> bool:
 
 
 def _worth_refining(run: Run) -> list[Graded]:
-    """A node that could not be graded speaks only for itself: it saves no Incorrect one from being discarded."""
+    """A node that could not be graded speaks only for itself: it saves no surely Incorrect one."""
     usable = [graded for graded in run.local if graded.usable]
     if run.judgement.ungraded and not any(graded.helps for graded in usable):
         usable = [graded for graded in usable if graded.verdict is None or run.only_suspects(graded)]

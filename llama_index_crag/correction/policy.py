@@ -23,7 +23,8 @@ class Policy:
 
     `ambiguous`, `incorrect` and `stale` each take one of these choices:
 
-    - `"search"` searches the fallback, answers from whatever helps, and refuses if nothing does.
+    - `"search"` looks deeper, searches the fallback, and answers from whatever may help. In an engine, that includes
+      nodes that only the local models judged Incorrect. With nothing left, it refuses.
     - `"refuse"`, `"clarify"` and `"hand_over"` search nothing. They refuse, ask the user a question back, or pass the
       question to a person.
     - `"search_then_refuse"`, `"search_then_clarify"` and `"search_then_hand_over"` search first, and answer only if the
@@ -37,7 +38,7 @@ class Policy:
         stale: What to do when only out-of-date nodes answer. This searches `Freshness.source`, not the fallback.
         ungraded: What to do when no node is Correct and some could not be graded. `"pass"` passes those nodes on
             untrimmed, `"raise"` raises `GradingError`, and the other choices leave them out. If the grader failed
-            altogether, nothing is searched before the answer, because the results could not be graded either. If the
+            altogether, no fallback is searched before the answer, as its results could not be graded either. If the
             cause lies in single nodes, such as an oversized one, the others keep their grades and the fallback is
             searched as for any Ambiguous verdict. With any choice but `"pass"`, a query that the local models have no
             time for counts as ungraded, instead of getting a rough grade.
@@ -61,12 +62,12 @@ class Policy:
         trust_above: A retriever score. If any retrieved node scores above it, nothing is graded or trimmed, and the
             verdict is Correct with a confidence of 1. Search results are still graded. Do not use it with scores that
             are normalised for each query, such as Qdrant's hybrid ones, whose best is always high. None always grades.
-        search_on_refusal: Whether this package's engines search the sources that are left when the generator refuses,
-            and then answer once more. After a Correct verdict, the choice for `incorrect` says whether to search, and
-            whether Ambiguous results will do.
+        search_on_refusal: Whether this package's engines look deeper and search the sources that are left after a gap
+            line or a refusal, and then answer again. After a Correct verdict, the choice for `incorrect` says whether
+            to search, and whether Ambiguous results will do.
 
     **Asking the generator first.** With `ambiguous="answer_then_search"` the generator gets the Ambiguous nodes first,
-    and only its refusal leads to a search. Choose it if your generator refuses reliably, and searches cost money or
+    and only a gap leads to the fallback. Choose it if your generator admits gaps reliably, and searches cost money or
     questions should stay private. A question that needs the fallback then costs a second call. The postprocessor never
     sees the answer, so in a stock engine this choice raises `ValueError` at the first query. `correct` and `retrieve`
     leave an Ambiguous verdict unsearched, unless screening drops all the evidence.

@@ -19,7 +19,7 @@ class Source(ABC):
     """Somewhere to search when the retrieved nodes fall short. Subclass it and write `search`, nothing more.
 
     A source is searched only if you name it in `fallback`, and by default only when the verdict is Ambiguous or
-    Incorrect, screening drops all the evidence, or the generator refuses. Several are tried in order until one gives a
+    Incorrect, screening drops all the evidence, or an answer has a gap. Several are tried in order until one gives a
     Correct result. Results are graded against the original question and trimmed like the retrieved nodes, and those
     that repeat a node already seen are dropped. A failed search never raises into your query: the correction records
     why, and goes on.

@@ -56,8 +56,9 @@ class Refiner:
         trim: Whether to trim. False keeps every passage whole.
         max_tokens: The most tokens that the text of all passages may have together, the `[…]` marks included. They are
             counted by LlamaIndex's global tokenizer. This applies even with `trim=False`. None sets no maximum.
-        unit: `"block"` keeps whole paragraphs, lists and tables, with the text around them. `"sentence"` keeps only the
-            best strips. It passes on less text, and loses a part of the answer far more often.
+        unit: `"section"` drops only what is surely irrelevant. `"block"` keeps only the best paragraphs, lists and
+            tables with the text around them, and `"sentence"` only the best strips. Each passes on less text than the
+            one before, and loses a part of the answer more often. Search results are trimmed by block at least.
 
     **Blocks.** A paragraph with the heading above it is a block, and so are the turns of a transcript. Such a block is
     cut into runs of at least 400 characters if it has more than 1,600. Only `max_tokens` ever cuts these blocks:
@@ -66,7 +67,13 @@ class Refiner:
     - Code, and a formula with its introduction and its "where" clause.
     - A whole node that quotes a mail or several lines with `>`, or that starts inside a code fence.
 
-    **What is kept.** `unit="sentence"` skips steps 2 to 4.
+    **By default a block is dropped** only if it scores below 0.07 throughout, and none of this holds:
+
+    - Its passage is the retriever's first, has up to 1,000 characters, or was not read in full by a model.
+    - It stands under the same heading as a good strip, or shares a rare number or name with one, as "clause 6.2" does.
+    - The steps below keep it.
+
+    **What `unit="block"` keeps.** `unit="sentence"` skips steps 2 to 4.
 
     1. The strips that the grader picked or scored 0.5 or more, and those in which it saw the answer. The best passage,
        and each Correct one, gives at least one strip. An ungraded passage stays whole.
@@ -94,7 +101,7 @@ class Refiner:
     next strip is kept only if it scores well itself. A passage of which only headings remain is dropped, unless it is
     Correct or the only evidence.
 
-    For a broad request, such as "Compare A with B", passages stay whole. Only an Incorrect passage is dropped, and only
+    For a broad request, such as "Compare A with B", passages stay whole. The harder units drop an Incorrect passage
     if it mentions none of the subjects and continues no kept list or table.
 
     Examples:

@@ -1,4 +1,5 @@
 import importlib
+import json
 from pathlib import Path
 
 import pytest
@@ -70,7 +71,7 @@ def test_the_stand_in_refuses_by_the_label_and_the_kept_evidence(script):
             return [Grade(float(node.text)) for node in nodes]
 
     bench = script("second_loop")
-    lost = case(True, passages=[{"text": "0.9"}, {"text": "0.0", "evidence": [[0, 3]]}])
+    lost = case(True, passages=[{"text": "0.9"}, {"text": "0.0" + "0" * 1200, "evidence": [[0, 3]]}])
     cases = [case(True, passages=[{"text": "0.5", "evidence": [[0, 3]]}]), lost, case(False, "0.9"), case(False, "0.0")]
     rows = [bench.figures([bench.ask(c, policy, ByNumber()) for c in cases]) for policy in bench.POLICIES.values()]
     assert [(row["unanswerable searched"], row["answerable searched"]) for row in rows] == [
@@ -79,3 +80,27 @@ def test_the_stand_in_refuses_by_the_label_and_the_kept_evidence(script):
         (50, 50),
     ]
     assert {(row["calls a question"], row["answerable"], row["covered"]) for row in rows} == {("0.75", 50, 25)}
+
+
+def test_final_answers_are_replayed_and_judged_blind(script, tmp_path):
+    bench, replay = script("final_answers"), script("replay")
+    text = "Heat the soup for four minutes."
+    questions = [bench.Question("fixed", "soups", case(True, f"{text} Batch {n}.", id=n)) for n in range(8)]
+
+    def answer_waiting_prompts(reply):
+        recording = replay.Recording(tmp_path)
+        assert bench.compare(questions, recording) == {}
+        recording.write_prompts()
+        written = "".join(path.read_text("utf-8") for path in tmp_path.glob("prompts/*.txt"))
+        for _, prompt in recording.waiting.values():
+            assert prompt in written
+            recording.add(prompt, reply(prompt))
+        return [prompt for _, prompt in recording.waiting.values()]
+
+    answer_waiting_prompts(lambda prompt: "[PARTIAL: power]\nFour minutes." if "[NONE:" in prompt else "Unknown.")
+    ours_first = '<answer name="A">\nFour minutes.'
+    pairs = answer_waiting_prompts(lambda p: json.dumps({"better": "A" if ours_first in p else "B", "invented": []}))
+    assert {ours_first in pair for pair in pairs} == {True, False}
+    [rows] = bench.compare(questions, replay.Recording(tmp_path)).values()
+    figures = bench.figures(rows)
+    assert [figures[name] for name in ("better", "worse", "calls", "in part")] == [100, 0, "1.00", 100]

@@ -1,0 +1,226 @@
+"""Final answers beside plain RAG's, judged blind and in random order.
+
+There are two kinds of question. "fixed" gives every engine a case's own passages, which answer it or do not. "index"
+puts an answerable question to an index of all the passages of its suite, with top 2.
+
+No LLM is called, unless --model names a small one to run here. Each run replays the replies in FOLDER, and writes the
+prompts that still need one: the engines' first, then their second, then the judge's. `replay.py` has the format. Run it
+again until it prints its tables.
+"""
+
+import json
+import random
+import re
+from collections import Counter
+from functools import cache
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from llama_index.core import VectorStoreIndex
+from llama_index.core.query_engine import RetrieverQueryEngine
+from llama_index.core.schema import MetadataMode
+from model_cache import add_cache_argument
+from replay import Recording, Replayed
+from suites import CaseRetriever, arguments, nodes_of, percent, print_table
+
+from llama_index_crag import CorrectiveQueryEngine, correction_of
+from llama_index_crag.encoder.embedding import LocalEmbedding
+from llama_index_crag.encoder.loading import load_models
+from llama_index_crag.encoder.model import TokenizedText, relevance
+from llama_index_crag.encoder.spec import CROSS_ENCODER, ModelSpec
+
+PLAIN, OURS, TOP_5, RERANKER = "plain", "ours", "plain, top 5", "reranker"
+CUT_OFFS = range(-12, 7)
+JUDGE = """Two assistants answered a question from an organisation's documents. Which answer serves the user better?
+
+Weigh first whether an answer is right and complete, by the passages below. An assistant may have seen further passages
+of the same documents. Where the passages do not answer, the better reply says so, and gives what is useful in them.
+Wording, length and layout do not count. If both serve the user about equally, they are the same.
+
+Reply with JSON alone: {{"better": "A" or "B" or "same", "invented": [...]}}. Under "invented", list each of "A" and "B"
+that answers the question with a claim that the passages contradict, or plainly do not support.
+
+<passages>
+{passages}
+</passages>
+
+<question>
+{question}
+</question>
+
+<answer name="A">
+{A}
+</answer>
+
+<answer name="B">
+{B}
+</answer>"""
+
+
+class Question(NamedTuple):
+    kind: str
+    suite: str
+    case: dict[str, Any]
+    index: VectorStoreIndex | None = None
+
+
+class Answer(NamedTuple):
+    text: str
+    calls: list[int]
+    """The tokens of each prompt."""
+    outcome: str | None
+
+
+def choose_questions(paths, fixed, indexed):
+    """A seeded sample of each suite."""
+    for path in paths:
+        cases = [json.loads(line) for line in path.read_text(encoding="utf-8-sig").split("\n") if line.strip()]
+        shuffled = random.Random(0).sample(cases, len(cases))
+        yield from (Question("fixed", path.stem, case) for case in shuffled[:fixed])
+        if marked := [case for case in shuffled if case["answerable"] and evidence_of(case)][: indexed(path.stem)]:
+            passages = {passage["text"]: passage for case in cases for passage in case["passages"]}.values()
+            index = VectorStoreIndex([each.node for each in nodes_of(passages)], embed_model=LocalEmbedding())
+            yield from (Question("index", path.stem, case, index) for case in marked)
+
+
+def evidence_of(case):
+    return [passage["text"][slice(*span)] for passage in case["passages"] for span in passage.get("evidence", [])]
+
+
+def rerank(question):
+    """The best five of the top 20, by the cross-encoder, whose logits become their scores."""
+    [model] = load_models(ModelSpec.of(CROSS_ENCODER, "classification"))
+    nodes = question.index.as_retriever(similarity_top_k=20).retrieve(question.case["question"])
+    texts = [TokenizedText(node.get_content(MetadataMode.EMBED)) for node in nodes]
+    for node, logit in zip(nodes, relevance(model, question.case["question"], texts)(), strict=True):
+        node.score = logit
+    return sorted(nodes, key=lambda node: -node.score)[:5]
+
+
+def cut(ranked, cut_off):
+    return [node for node in ranked if node.score >= cut_off] or ranked[:1]
+
+
+def best_cut_off(questions, rankings):
+    """The highest that gets the most evidence through. Choosing it on these very questions favours the reranker."""
+
+    def intact(cut_off):
+        texts = (" ".join(node.text for node in cut(ranked, cut_off)) for ranked in rankings)
+        return sum(all(span in text for span in evidence_of(q.case)) for q, text in zip(questions, texts, strict=True))
+
+    return max(reversed(CUT_OFFS), key=intact)
+
+
+def ask(question, system, llm, reranked):
+    """None while a reply is missing."""
+    if system == RERANKER or question.index is None:
+        retriever = CaseRetriever(reranked if system == RERANKER else nodes_of(question.case["passages"]))
+    else:
+        retriever = question.index.as_retriever(similarity_top_k=5 if system == TOP_5 else 2)
+    engine = (CorrectiveQueryEngine if system == OURS else RetrieverQueryEngine).from_args(retriever, llm)
+    response = engine.query(question.case["question"])
+    outcome = correction_of(response).outcome if system == OURS else None
+    return None if llm.is_waiting else Answer(str(response).strip(), llm.calls, outcome)
+
+
+def judge(question, system, answer, plain, recording):
+    """One of "better", "same" or "worse", and whether each of the two invented. None while the judge has not replied."""
+    case = question.case
+    names = ["A", "B"]
+    random.Random(f"{question.kind} {case['id']} {system}").shuffle(names)
+    own, other = names
+    shown = [p for p in case["passages"] if question.index is None or p.get("evidence")]
+    passages = "\n\n".join(f"{passage.get('title') or ''}\n{passage['text']}".strip() for passage in shown)
+    prompt = JUDGE.format(passages=passages, question=case["question"], **{own: answer.text, other: plain.text})
+    if (reply := recording.reply_to("judge", prompt)) is None:
+        return None
+    found = json.loads(reply) if isinstance(reply, str) else reply
+    result = {own: "better", other: "worse", "same": "same"}[found["better"]]
+    return result, own in found["invented"], other in found["invented"]
+
+
+def figures(rows):
+    """Each row is a question, a system's answer, plain RAG's, and the judge's finding."""
+    results = Counter(finding[0] for *_, finding in rows)
+    unanswerable = [finding for question, *_, finding in rows if not question.case["answerable"]]
+    tokens, plain_tokens = (sum(sum(row[place].calls) for row in rows) for place in (1, 2))
+    return {
+        "questions": len(rows),
+        **{name: 100 * results[name] / len(rows) for name in ("better", "same", "worse")},
+        "calls": f"{fmean(len(answer.calls) for _, answer, *_ in rows):.2f}",
+        "prompt tokens": f"{tokens / plain_tokens:.2f}x",
+        "in part": percent(answer.outcome == "answered_in_part" for _, answer, *_ in rows),
+        "gap line shown": sum(bool(re.search(r"\b(?:PARTIAL|NONE)\b", answer.text)) for _, answer, *_ in rows),
+        "unanswerable": len(unanswerable),
+        "invented": sum(finding[1] for finding in unanswerable),
+        "by plain": sum(finding[2] for finding in unanswerable),
+    }
+
+
+@cache
+def local_model(name):
+    """A function from messages to the model's greedy reply."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+
+    def generate(messages):
+        turns = [{"role": message.role.value, "content": message.content} for message in messages]
+        inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+        tokens = model.generate(**inputs, max_new_tokens=96, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+        return tokenizer.decode(tokens, skip_special_tokens=True)
+
+    return generate
+
+
+def compare(questions, recording, *, generate=None, with_peers=True):
+    """The rows for `figures`, by kind and system. They are complete only if no prompt is left waiting."""
+    indexed = [question for question in questions if question.index and with_peers]
+    rankings = list(map(rerank, indexed))
+    cut_off = best_cut_off(indexed, rankings)
+    reranked = {id(question): cut(ranked, cut_off) for question, ranked in zip(indexed, rankings, strict=True)}
+    rows = {}
+    for question in questions:
+        systems = [PLAIN, OURS, *([TOP_5, RERANKER] if id(question) in reranked else [])]
+        llms = {system: Replayed(recording=recording, asker=system, generate=generate) for system in systems}
+        answers = {system: ask(question, system, llm, reranked.get(id(question))) for system, llm in llms.items()}
+        plain = answers.pop(PLAIN)
+        for system, answer in answers.items():
+            if plain and answer and (finding := judge(question, system, answer, plain, recording)):
+                name = f"{RERANKER}, cut off at {cut_off}" if system == RERANKER else system
+                rows.setdefault(f"{question.kind}: {name}", []).append((question, answer, plain, finding))
+    return rows
+
+
+def main():
+    parser = arguments(__doc__, limit=16)
+    parser.add_argument("folder", type=Path, help="where prompts are written and replies are read")
+    parser.add_argument("--indexed", type=int, default=40, help="questions for the index of each suite (default: 40)")
+    parser.add_argument("--index-suites", nargs="*", default=["emanual", "handbook", "reference", "tatqa", "techqa"])
+    parser.add_argument("--suites", nargs="*", help="by default, all in the folder")
+    parser.add_argument("--model", help="a chat model of the Hugging Face Hub to answer with; the peers are left out")
+    parser.add_argument("--worse", action="store_true", help="print each pair in which our answer is worse")
+    add_cache_argument(parser)
+    args = parser.parse_args()
+    paths = [path for path in sorted(args.data.glob("*.jsonl")) if not args.suites or path.stem in args.suites]
+    if not paths:
+        parser.error(f"{args.data} holds no such suite")
+    questions = list(choose_questions(paths, args.limit, lambda suite: args.indexed * (suite in args.index_suites)))
+    recording = Recording(args.folder)
+    generate = args.model and (lambda messages: local_model(args.model)(messages))
+    rows = compare(questions, recording, generate=generate, with_peers=not args.model)
+    recording.write_prompts()
+    if recording.waiting:
+        raise SystemExit(f"{len(recording.waiting)} prompts in {args.folder / 'prompts'} wait for a reply.")
+    print_table("beside plain RAG", {name: figures(own) for name, own in rows.items()})
+    for name in (name for name in rows if name.endswith(OURS)):
+        suites = dict.fromkeys(question.suite for question, *_ in rows[name])
+        print_table(name, {suite: figures([row for row in rows[name] if row[0].suite == suite]) for suite in suites})
+        for question, answer, plain, finding in rows[name] if args.worse else ():
+            if finding[0] == "worse":
+                print(question.case["id"], question.case["question"], answer.text, plain.text, sep="\n> ", end="\n\n")
+
+
+if __name__ == "__main__":
+    main()
