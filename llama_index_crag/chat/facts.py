@@ -82,6 +82,8 @@ def facts_in(run: Run, now: float) -> list[Fact]:
     """The evidence's strips that bear on the question. Only those of a current, Correct passage are verified."""
     asked, facts = set(content_words(run.asked)), {}
     for graded in run.evidence:
+        if graded.verdict is Verdict.INCORRECT and run.final_verdict is not Verdict.INCORRECT:
+            continue  # Trimming spared it, but the answer has better evidence to rest on.
         text, title = graded.text, title_of(graded.node)
         state = State.VERIFIED if graded.verdict is Verdict.CORRECT and not graded.stale else State.UNVERIFIED
         named, counts = set(content_words(title)), Counter(content_words(text))

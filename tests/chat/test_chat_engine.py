@@ -7,7 +7,7 @@ from llama_index.core.embeddings import MockEmbedding
 from llama_index.core.llms import ChatMessage
 from llama_index.core.memory import Memory
 
-from llama_index_crag import DEFAULT_REFUSAL, CorrectivePostprocessor, CorrectiveQueryEngine, correction_of
+from llama_index_crag import DEFAULT_REFUSAL, GAP_RULE, CorrectivePostprocessor, CorrectiveQueryEngine, correction_of
 from llama_index_crag.chat import CorrectiveChatEngine, Fact, FactKeeper, State, conflicts
 from llama_index_crag.chat import follow_ups as standalone
 from llama_index_crag.chat.facts import decode_facts, encode_facts
@@ -146,6 +146,13 @@ def test_like_sentences_in_two_products_sheets_are_no_contradiction(talk):
     assert say.states["Its revenue was 5M."] is say.states["Its revenue was 10M."] is State.VERIFIED
 
 
+def test_an_irrelevant_node_beside_the_answer_is_no_fact_to_own_up_to(talk):
+    say = talk()
+    first = say(ASK, report=FIVE, leaflet="Zenith was founded in 1998.")
+    assert (len(first.source_nodes), list(say.states)) == (2, [FIVE])
+    assert str(say("When was Zenith founded?", audit="Zenith was founded in 2001. It has revenue.")) == "Noted."
+
+
 def test_facts_expire_are_checked_again_and_are_bounded(mode):
     now = [0]
     say = Talk(mode, False, keeper=FactKeeper(ttl=10, max_facts=2, clock=lambda: now[0]))
@@ -243,7 +250,7 @@ def test_the_last_answer_is_reworded_from_its_own_sources(talk, message):
     correction, prompt = correction_of(response), say.generator.prompts[-1]
     assert (str(response), correction.request, correction.from_web) == ("5M.", "follow_up", True)
     assert [(n.node_id, n.text) for n in response.source_nodes] == [("web0", FIVE)]
-    assert all(part in prompt for part in (FIVE, "> All told, it came to 5M.", message, DEFAULT_REFUSAL))
+    assert all(part in prompt for part in (FIVE, "> All told, it came to 5M.", message, GAP_RULE))
     assert (len(web.queries), correction.hops, correction.usage.llm_calls, TEN in prompt) == (1, (), 1, False)
     assert correction_of(first).to_dict() == record
     assert [each["id"] for each in say.records] == [record["id"], correction.id] != [record["id"]] * 2
