@@ -15,6 +15,8 @@ from llama_index.core.schema import ImageNode, NodeWithScore, QueryBundle, TextN
 from pydantic import BaseModel
 
 from llama_index_crag import CheckAnswer, CorrectivePostprocessor, CorrectiveQueryEngine, Verdict, correction_of
+from llama_index_crag.answer.gap import GAP_RULE, GAP_RULE_FOR_REFINING
+from llama_index_crag.answer.prompts import WEB_RULE
 from llama_index_crag.chat import CorrectiveChatEngine
 from llama_index_crag.engine import DEFAULT_REFUSAL
 from llama_index_crag.graders import Grade, Grader, LLMGrader
@@ -100,13 +102,14 @@ def test_the_generators_refusal_or_silence_is_a_refusal(mode, streaming, reply):
 
 
 @pytest.mark.parametrize("response_mode", ["compact", "refine", "tree_summarize", "simple_summarize", "accumulate"])
-def test_the_default_prompt_asks_for_the_refusal_and_quotes_the_web(mode, response_mode):
+def test_the_default_prompt_asks_for_the_gap_line_and_quotes_the_web(mode, response_mode):
     llm, web = ScriptedLLM("Yes."), FixedSource(GOOD, GOOD + " Lots of sesame.")
     ask(mode, engine_of(BAD, llm=llm, fallback=web, refusal="No {idea}.", response_mode=response_mode), QUESTION)
     assert llm.prompts
     for prompt in llm.prompts:
-        assert all(part in prompt for part in ("only the context", "No {idea}.", "<web_quote>", GOOD, QUESTION))
-        assert "source_id" not in prompt
+        assert all(part in prompt for part in (WEB_RULE, "<web_quote>", GOOD, QUESTION))
+        assert GAP_RULE in prompt or GAP_RULE_FOR_REFINING in prompt
+        assert "source_id" not in prompt and "No {idea}." not in prompt
 
 
 @pytest.mark.skipif("multimodal" not in parameter_names(get_response_synthesizer), reason="LlamaIndex is too old")
@@ -117,14 +120,15 @@ def test_multimodal_synthesis_gets_the_image_and_the_rules(mode, response_mode):
     with FakeOpenAI("Yes.") as server:
         options = {"corrector": CorrectivePostprocessor(WordGrader()), "response_mode": response_mode}
         ask(mode, CorrectiveQueryEngine.from_args(retriever, server.llm(), multimodal=True, **options), QUESTION)
-    assert all(DEFAULT_REFUSAL in prompt for prompt in server.prompts)
+    assert all(GAP_RULE in prompt or GAP_RULE_FOR_REFINING in prompt for prompt in server.prompts)
     assert GOOD in server.prompts[0]
     assert "image_url" in json.dumps(server.requests[-1].body)
 
 
 def test_empty_response_never_reaches_the_user(mode):
-    response, text = ask(mode, engine_of(GOOD, llm=ScriptedLLM("")), QUESTION)
-    assert (text, correction_of(response).warnings) == (DEFAULT_REFUSAL, ("The generator gave no answer.",))
+    for response_mode in ("compact", "tree_summarize"):
+        response, text = ask(mode, engine_of(GOOD, llm=ScriptedLLM(""), response_mode=response_mode), QUESTION)
+        assert (text, correction_of(response).warnings) == (DEFAULT_REFUSAL, ("The generator gave no answer.",))
     _, text = ask(mode, engine_of(GOOD, llm=ScriptedLLM(""), response_mode="accumulate"), QUESTION)
     assert text == f"Response 1: {DEFAULT_REFUSAL}"
 
@@ -145,6 +149,15 @@ def test_the_users_postprocessors_run_first(mode):
             return nodes(GOOD)
 
     assert ask(mode, engine_of(BAD, node_postprocessors=[Replace()]), QUESTION)[1] == "Yes."
+
+
+@pytest.mark.parametrize(
+    ("options", "sources"),
+    [({}, []), ({"look_deeper": False}, ["retry"]), ({"grader_llm": ScriptedLLM()}, ["retry"])],
+)
+def test_the_deeper_look_takes_the_place_of_a_retry_without_an_llm(options, sources):
+    engine = CorrectiveQueryEngine.from_index(index_of(GOOD), fallback="retry", **options)
+    assert [source.name for source in engine.corrector.parts.sources] == sources
 
 
 def test_options_are_checked():
@@ -191,7 +204,7 @@ def test_callbacks_see_every_step_and_the_grading_llm(mode):
     assert [len(handler.get_event_pairs(kind)) for kind in kinds] == [1, 1, 1, 1]
     prompts = [str(start.payload) for start, _ in handler.get_event_pairs(CBEventType.LLM)]
     assert any("<passage" in prompt for prompt in prompts)
-    assert any("<context>" in prompt for prompt in prompts)
+    assert any("Context information" in prompt for prompt in prompts)
 
 
 def test_spans(mode):

@@ -1,1 +1,1 @@
-"""From corrected evidence to a response: the prompts, the refusal and the answer check."""
+"""From corrected evidence to a response: the prompts, the gap line, the refusal and the answer check."""

@@ -46,8 +46,8 @@ class CheckAnswer:
 
     Each sentence is tested against what the generator was shown, metadata included. Those that fail are listed word for
     word in the correction's `unsupported`, and by its `explain()`. With `output_cls`, each string and number is
-    checked. Refusals, small talk and the note on an out-of-date source are not. Some supported sentences are flagged
-    too, so try "flag" before you choose "refuse".
+    checked. A bare refusal, the gap line, small talk and the note on an out-of-date source are not. Some supported
+    sentences are flagged too, so try "flag" before you choose "refuse".
 
     The local check has two parts. Rules fail a sentence that has a number, date or name which neither the evidence nor
     the question has. They also fail one that has such a term between two words where the evidence has another, unless

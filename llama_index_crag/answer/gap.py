@@ -25,7 +25,7 @@ GAP_RULE_FOR_REFINING = GAP_RULE.replace("the context does not hold", "the origi
 _PLACEHOLDER = "a search query for what is missing"
 _LONGEST_QUERY = 400
 _QUERY = r"(?P<query>(?:[^\[\]\n]|\[[^\[\]\n]*+\]?)*+)"
-_END = r"[*_`]{0,3}+[ \t]*+(?:\r?\n\s*+)?"
+_END = r"[*_`]{0,3}+[ \t]*+(?:[\r\n]\s*+)?"
 _OPENING = rf"(?<=\A|^Response \d+: |\nResponse \d+: |(?i:{THINKING_CLOSES.pattern}))\s*+[*_`]{{0,3}}+"
 # At the opening the line may be written loosely. Anywhere else only its exact form is hidden, since "[none]" is text.
 _BRACKETED = (

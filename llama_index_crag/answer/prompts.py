@@ -133,7 +133,7 @@ class WithSystemText(BasePromptTemplate):
         completion_to_prompt: Callable[[str], str] | None = None,
         **kwargs: Any,
     ) -> str:
-        if isinstance(self.inner, ChatPromptTemplate):
+        if isinstance(self.inner, ChatPromptTemplate) or getattr(self.inner, "is_chat_template", False):
             return (messages_to_prompt or join_messages)(self.format_messages(llm, **kwargs))
         prompt = _paragraphs(self.system, self.inner.format(llm=llm, **kwargs))
         return completion_to_prompt(prompt) if completion_to_prompt else prompt

@@ -1,11 +1,10 @@
 """Recognising a refusal sentence, which a user's own template may ask for in place of the gap line.
 
-An LLM that is told to reply with one exact sentence often apologises first, gives its reason, or changes a word.
+An LLM that is told to reply with one exact sentence often apologises first, gives its reason, or adds a word or two.
 """
 
 import re
 from collections.abc import Sequence
-from difflib import SequenceMatcher
 from itertools import dropwhile
 
 from llama_index_crag.answer.gap import Gap
@@ -21,13 +20,15 @@ response is a refusal, read `correction_of(response).refused` rather than compar
 
 _DISTINCTIVE_WORDS = 4
 """A shorter refusal, such as "No", must be the whole reply."""
-_ALIKE, _MOST_ADDED_WORDS = 0.8, 3
+_MOST_ADDED_WORDS = 3
 _SOURCES = word_set("context passage passages document documents source sources information")
 _LEAD_IN = _SOURCES | word_set(
     "answer sorry i m am but unfortunately apologies apologize apologise afraid so therefore",
     "based on according to from the given provided",
 )
-_LACK = word_set("no not t only")
+_LACK = word_set("no not cannot only")
+_ENDS_OF_NEGATIONS = ("", "t", "'t")
+"""What may still come of a word that is read as two, such as "couldn't"."""
 
 
 def read_refusal(reply: str, refusals: Sequence[str]) -> Gap | None:
@@ -46,17 +47,25 @@ def read_refusal(reply: str, refusals: Sequence[str]) -> Gap | None:
 
 def may_become_refusal(beginning: str, refusals: Sequence[str]) -> bool:
     """Whether a streamed reply that begins so opens with one of the refusals, as far as it goes."""
-    said = " ".join(_past_lead_in(_words_of(without_thinking(beginning))))
-    if any(word.startswith(said) for word in _LEAD_IN):
+    text = without_thinking(beginning)
+    readings = {" ".join(_past_lead_in(_words_of(text + ending))) for ending in _ENDS_OF_NEGATIONS}
+    if not any(map(str.isalnum, text)) or any(word.startswith(said) for said in readings for word in _LEAD_IN):
         return True
-    wanted = (" ".join(_past_lead_in(_words_of(refusal))) for refusal in refusals)
-    return any(each.startswith(said) or (each and said.startswith(each)) for each in wanted)
+    return any(_opens_like(said, _words_of(refusal)) for said in readings for refusal in refusals)
+
+
+def _opens_like(said: str, refusal: list[str]) -> bool:
+    """Once half of a distinctive refusal has come, only the reply's end shows whether it has more to say."""
+    words = _past_lead_in(refusal)
+    half = " ".join(words[: max(_DISTINCTIVE_WORDS, (len(words) + 1) // 2)])
+    is_under_way = bool(half) and len(refusal) >= _DISTINCTIVE_WORDS and said.startswith(half)
+    return is_under_way or " ".join(words).startswith(said)
 
 
 def _is_like(words: list[str], refusal: list[str]) -> bool:
-    """Whether a sentence has most of the refusal's words in their order, and few others."""
-    matched = sum(block.size for block in SequenceMatcher(None, words, refusal).get_matching_blocks())
-    return matched >= _ALIKE * len(refusal) and len(_past_lead_in(words)) - matched <= _MOST_ADDED_WORDS
+    """Whether a sentence has all the refusal's words in their order, and few others. Without its "not" it answers."""
+    rest, added = iter(words), len(_past_lead_in(words)) - len(refusal)
+    return added <= _MOST_ADDED_WORDS and all(word in rest for word in refusal)
 
 
 def _is_excuse(words: list[str]) -> bool:
@@ -69,4 +78,5 @@ def _past_lead_in(words: list[str]) -> list[str]:
 
 
 def _words_of(text: str) -> list[str]:
-    return re.findall(r"\w+", text.casefold()) or text.split()
+    spelt_out = text.casefold().replace("\u2019", "'").replace("can't", "cannot").replace("n't", " not")
+    return re.findall(r"\w+", spelt_out) or text.split()

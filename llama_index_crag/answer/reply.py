@@ -1,14 +1,21 @@
 """Reading the generator's reply: what the user is to see of it, and whether it says that the context fell short."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from llama_index_crag.answer.gap import Gap, GapLines
 from llama_index_crag.answer.refusal import may_become_refusal, read_refusal
 from llama_index_crag.text.clean import without_thinking
 
-_ACCUMULATED = re.compile(r"(?:^|\n-{5,}\n)Response \d+: ")
+_ACCUMULATED = re.compile(r"((?:^|\n-{5,}\n)Response \d+: )")
 """What parts the answers of the "accumulate" modes, which answer from each node alone."""
+
+
+def with_each_answer(accumulated: str, change: Callable[[str], str]) -> str:
+    """The reply of an "accumulate" mode, with each of its answers changed."""
+    parts = _ACCUMULATED.split(accumulated)
+    parts[2::2] = map(change, parts[2::2])
+    return "".join(parts)
 
 
 class Reply:
@@ -56,7 +63,7 @@ class Reply:
     @property
     def gap(self) -> Gap | None:
         """What the reply says is missing. One that has nothing to show answers nothing, whatever its line says."""
-        parts = filter(str.strip, _ACCUMULATED.split(self._lines.reply))
+        parts = filter(str.strip, _ACCUMULATED.split(self._lines.reply)[::2])
         found = [self._lines.opening(part) or read_refusal(part, self._refusals) for part in parts]
         gaps = [gap for gap in found if gap]
         if len(gaps) < len(found) and not self.is_empty:

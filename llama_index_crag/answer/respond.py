@@ -22,9 +22,9 @@ from llama_index.core.schema import NodeWithScore, QueryBundle
 
 from llama_index_crag.answer.check import CheckAnswer, check_answer
 from llama_index_crag.answer.gap import Gap
-from llama_index_crag.answer.prompts import asks_for_gap_line, can_report_gap, is_structured, with_rules
+from llama_index_crag.answer.prompts import asks_for_gap_line, can_report_gap, has_generator, is_structured, with_rules
 from llama_index_crag.answer.refusal import DEFAULT_REFUSAL
-from llama_index_crag.answer.reply import Reply
+from llama_index_crag.answer.reply import Reply, with_each_answer
 from llama_index_crag.answer.search_again import may_search_after_gap, search_after_gap, search_for_support
 from llama_index_crag.answer.stream import Stream, follow_stream, name_failure
 from llama_index_crag.correction.decline import hand_over
@@ -238,21 +238,26 @@ class Answering:
             replies = [self._whole_reply(text) for text in fields if text.strip()]
             gap = next((reply.gap for reply in replies if reply.gap), None)
             return _Answer(response, gap, [reply.text for reply in replies if not reply.is_only_a_refusal])
-        if not response.response:  # The "no_text" mode.
+        text = response.response or ""
+        if not text and not has_generator(self.synthesizer):
             return _Answer(response)
         if run.shadow:
-            return _Answer(response, None, _claims_in(self._whole_reply(response.response)))
-        if response.response == EMPTY or not response.response.strip():
+            return _Answer(response, None, _claims_in(self._whole_reply(text)))
+        if text == EMPTY or not text.strip():
             run.warnings.append(NO_ANSWER)
             return _Answer(self._refuse(), Gap(is_total=True))
-        text = response.response
         if text.startswith("Response 1: "):  # The "accumulate" modes answer from each node alone.
-            text = text.replace(f": {EMPTY}", f": {self._refusal_text}")
+            text = with_each_answer(text, self._refusal_if_empty)
         reply = self._whole_reply(text)
         if (gap := reply.gap) and gap.is_total and (self.refusal is not None or not reply.text.strip()):
             reply = self._whole_reply(self._refusal_text)
         response.response = reply.text + self._stale_note(gap)
         return _Answer(response, gap, _claims_in(reply))
+
+    def _refusal_if_empty(self, answer: str) -> str:
+        if answer == EMPTY:
+            return self._refusal_text
+        return answer if self._whole_reply(answer).text.strip() else f"{answer}\n{self._refusal_text}"
 
     async def finish_stream(self, reply: Reply) -> str:
         """The text to stream last. A stream cannot be taken back, so a holding message follows its refusal."""
@@ -309,6 +314,10 @@ class Answering:
             return False
         await hand_over(run)
         return True
+
+    @property
+    def exact_refusal(self) -> str | None:
+        return None if self.run.shadow or self._asked is None else self.refusal
 
     @property
     def _refusal_text(self) -> str:

@@ -23,7 +23,9 @@ ABANDONED = "abandoned"
 
 
 class StreamOwner(Protocol):
-    refusal: str | None
+    @property
+    def exact_refusal(self) -> str | None:
+        """The text to show in place of a reply that answers nothing, if there is one."""
 
     def start_reply(self) -> Reply: ...
 
@@ -91,7 +93,7 @@ class _FollowedStream:
         self._owner, self._draft = owner, _Draft(response, owner.start_reply())
         self._source_nodes, self._metadata = response.source_nodes, response.metadata
         self._is_async = isinstance(response, AsyncStreamingResponse)
-        self._is_holding = owner.may_search_again or owner.refusal is not None
+        self._is_holding = owner.may_search_again or owner.exact_refusal is not None
         self._is_finished, self._is_published = False, False
         self._shown: list[str] = []
         # The stream may be read, or dropped, outside the caller's context, which names the tenant.
@@ -153,8 +155,8 @@ class _FollowedStream:
             if self._metadata is not None:
                 self._metadata.clear()
                 self._metadata.update(further.metadata or {})
-        if gap and gap.is_total and owner.refusal is not None:
-            self._draft = _Draft(Response(owner.refusal), owner.start_reply())
+        if gap and gap.is_total and owner.exact_refusal is not None:
+            self._draft = _Draft(Response(owner.exact_refusal), owner.start_reply())
 
     async def _in_callers_context(self, work: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:
         if self._is_async:

@@ -1,7 +1,6 @@
 from dataclasses import replace
 
 import pytest
-from llama_index.core import Settings
 from pydantic import BaseModel
 
 from llama_index_crag import (
@@ -23,11 +22,6 @@ from tests.support.responses import ask
 QUESTION = "How much sesame is in the dahl?"
 TRUE, FALSE = "It has five grams of sesame.", "It costs **£12**."
 BOTH = f"{TRUE} {FALSE}"
-
-
-@pytest.fixture(autouse=True)
-def default_llm(monkeypatch):
-    monkeypatch.setattr(Settings, "_llm", ScriptedLLM())
 
 
 def engine_of(reply, check=True, *, given=None, correcting=None, **options):
@@ -76,6 +70,12 @@ def test_refusals_small_talk_and_the_stale_note_pass(mode):
     assert "This rests on" in answer
     assert "This rests on" not in judge.prompts[0]
     assert correction_of(response).unsupported == ()
+
+
+@pytest.mark.parametrize("opening", ["[PARTIAL: price in 2031]\n", f"{DEFAULT_REFUSAL} "])
+def test_a_partial_answer_is_checked_without_its_gap_line(mode, streaming, opening):
+    correction = correction_of(ask(mode, engine_of(opening + BOTH, streaming=streaming), QUESTION)[0])
+    assert (correction.outcome, correction.unsupported) == ("answered_in_part", (FALSE,))
 
 
 def test_structured_fields_are_checked(mode):

@@ -1,9 +1,18 @@
 import pytest
 
-from llama_index_crag.answer.prompts import DEFAULT_REFUSAL as R
-from llama_index_crag.answer.refusal import is_refusal, may_become_refusal
+from llama_index_crag import DEFAULT_REFUSAL as R
+from llama_index_crag.answer.gap import Gap
+from llama_index_crag.answer.refusal import may_become_refusal
+from llama_index_crag.answer.reply import Reply
 
 ACCUMULATED = "Response 1: {}\n---------------------\nResponse 2: {}"
+TOTAL, PARTIAL = Gap(is_total=True), Gap(is_total=False)
+
+
+def gap_of(text, refusal=R):
+    reply = Reply([refusal], has_gap_rule=False)
+    reply.add(text, is_last=True)
+    return reply.gap
 
 
 @pytest.mark.parametrize(
@@ -13,63 +22,89 @@ ACCUMULATED = "Response 1: {}\n---------------------\nResponse 2: {}"
         f' "{R.upper()}"\n',
         R[:-1],
         f"I'm sorry, but {R}",
-        f"{R} The sheets cover only soups.",
-        ACCUMULATED.format(R, R),
         f"<think>It is not there, but let me look again.</think>\n{R}",
         f"I apologize, but {R}",
         f"{R} The context mentions a supplier of sesame, but not the dahl.",
-        f"{R}\n\nThe passages describe soups. However, they do not provide the ingredients.",
-        f"The provided context does not mention the dahl. Therefore, {R}",
         "I could not find the answer to that in the available sources.",
         f"Based on the provided context, {R}",
         R.replace("could not", "couldn't"),
         R.replace("could not", "couldn\u2019t"),
     ],
 )
-def test_refusals(answer):
-    assert is_refusal(answer, R)
-    if not answer.startswith("Response 1"):  # Those modes do not stream.
-        assert [end for end in range(len(answer)) if not may_become_refusal(answer[:end], R)] == []
+def test_a_refusal_is_known_and_held_back_to_its_end(answer):
+    assert gap_of(answer) == TOTAL
+    reply = Reply([R], has_gap_rule=False)
+    for character in answer:
+        reply.add(character)
+        assert reply.is_undecided, reply.text
 
 
 @pytest.mark.parametrize(
-    "beginning",
-    ["Yes", "It", "In ", "I could do", "The dahl", "5", "<b>Yes", "The context says", "<think>Hm.</think>Yes"],
+    "answer",
+    [
+        f"The provided context does not mention the dahl. Therefore, {R}",
+        f"The price is not mentioned in the passages. {R}",
+        ACCUMULATED.format(R, R),
+        "",
+    ],
 )
-def test_an_answer_is_known_by_its_first_different_word(beginning):
-    assert not may_become_refusal(beginning, R)
+def test_other_replies_that_answer_nothing(answer):
+    assert gap_of(answer) == TOTAL
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        f"It has sesame. As for nuts: {R}",
+        f"{R} However, it has sesame.",
+        f"{R} However, it does not contain sesame.",
+        f"{R} The sheets cover only soups.",
+    ],
+)
+def test_a_refusal_with_more_to_say_answers_in_part(answer):
+    assert gap_of(answer) == PARTIAL
 
 
 @pytest.mark.parametrize(
     "answer",
     [
         "Yes.",
-        "",
-        f"It has sesame. As for nuts: {R}",
-        f"{R} However, it has sesame.",
-        f"{R} However, it does not contain sesame.",
         "The context does not mention nuts. It has sesame.",
         ACCUMULATED.format(R, "Yes"),
+        f"<think>{R}</think>It has sesame.",
     ],
 )
 def test_answers(answer):
-    assert not is_refusal(answer, R)
+    assert gap_of(answer) is None
 
 
-def test_a_reason_in_any_words_may_come_first():
-    assert is_refusal(f"The price is not mentioned in the passages. {R}", R)
+@pytest.mark.parametrize(
+    ("refusal", "answer"),
+    [
+        ("This is not covered by our policy.", "This is covered by our policy."),
+        ("Das ist nicht durch unsere Police gedeckt.", "Das ist durch unsere Police gedeckt."),
+        ("I cannot say.", "I can say."),
+    ],
+)
+def test_a_refusal_without_its_negation_is_an_answer(refusal, answer):
+    assert (gap_of(refusal, refusal), gap_of(answer, refusal)) == (TOTAL, None)
 
 
-def test_a_refusal_that_was_only_considered_is_an_answer():
-    assert not is_refusal(f"<think>{R}</think>It has sesame.", R)
+@pytest.mark.parametrize(
+    "beginning",
+    ["Yes", "It", "In a", "I could do", "The dahl", "5", "<b>Yes", "The context says", "<think>Hm.</think>Yes"],
+)
+def test_an_answer_is_known_by_its_first_different_word(beginning):
+    assert not may_become_refusal(beginning, [R])
 
 
-def test_cannot_has_several_spellings():
-    assert all(may_become_refusal(said[:end], "I cannot say.") for said in ("I can't", "I cannot") for end in range(9))
-    assert is_refusal("I can't say.", "I cannot say.") and not is_refusal("I can say.", "I cannot say.")
+@pytest.mark.parametrize(("said", "refusal"), [("I can't say.", "I cannot say."), ("I don't know.", "I do not know.")])
+def test_a_negation_has_several_spellings(said, refusal):
+    assert all(may_become_refusal(said[:end], [refusal]) for end in range(len(said)))
+    assert gap_of(said, refusal) == gap_of(refusal, said) == TOTAL
 
 
 def test_a_short_refusal_must_stand_alone():
-    assert is_refusal("no.", "No") and is_refusal("I don't know. It names only a supplier.", "I do not know.")
-    assert not is_refusal("No, it has no sesame.", "No")
-    assert is_refusal("見つかりません。", "見つかりません")
+    assert gap_of("no.", "No") == gap_of("見つかりません。", "見つかりません") == TOTAL
+    assert gap_of("No, it has no sesame.", "No") is None
+    assert not may_become_refusal("No, it", ["No"])

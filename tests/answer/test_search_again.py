@@ -5,7 +5,7 @@ import json
 import time
 
 import pytest
-from llama_index.core import PromptTemplate, Settings
+from llama_index.core import PromptTemplate
 from llama_index.core.llms import CompletionResponse
 from llama_index.core.query_engine import RetrieverQueryEngine
 from pydantic import BaseModel
@@ -28,7 +28,7 @@ from llama_index_crag.runtime.scope import current_tenant
 from tests.support.llms import ScriptedLLM
 from tests.support.nodes import node, nodes
 from tests.support.parts import BAD, QUESTION, WEAK, BrokenGrader, FixedRetriever, FixedSource, WordGrader
-from tests.support.responses import ask
+from tests.support.responses import ask, take_turn
 
 NEAR_MISS = "Many of our dishes have sesame."
 FOUND = "The dahl is made with tahini, which is sesame."
@@ -38,16 +38,6 @@ FIRST = Policy(ambiguous="answer_then_search")
 
 def honest(prompt):
     return ANSWER if "tahini" in prompt else DEFAULT_REFUSAL
-
-
-@pytest.fixture(autouse=True)
-def default_llm(monkeypatch):
-    monkeypatch.setattr(Settings, "_llm", ScriptedLLM())
-
-
-@pytest.fixture(params=[False, True], ids=["whole", "streamed"])
-def streaming(request):
-    return request.param
 
 
 class App:
@@ -78,7 +68,7 @@ def test_a_false_correct_is_searched_and_answered(mode, streaming):
     c = app.correction
     assert (c.verdict, c.outcome, c.refused, c.from_web) == (Verdict.CORRECT, AnswerOutcome.FALLBACK, False, True)
     assert [node.text for node in app.response.source_nodes] == [NEAR_MISS, FOUND]
-    assert "the generator refused, so the fallback was searched\nSearch:" in c.explain()
+    assert "the generator found the evidence lacking, so the search went on\nSearch:" in c.explain()
     assert "Outcome:  answered from a fallback" in c.explain()
     [record] = app.records
     assert (record["outcome"], record["hops"][0]["after_refusal"]) == ("answered_from_fallback", True)
@@ -145,9 +135,9 @@ def test_ambiguous_results_need_a_policy_that_accepts_them(mode, choice, calls):
     assert (app.ask(mode) == ANSWER, len(app.llm.prompts)) == (calls == 2, calls)
 
 
-def test_results_that_cannot_be_graded_are_not_answered_from(mode):
+def test_results_that_cannot_be_graded_are_passed_on(mode):
     app = App(grader=BrokenGrader())
-    assert (app.ask(mode), app.costs) == (DEFAULT_REFUSAL, (1, 1))
+    assert (app.ask(mode), app.costs, app.correction.hops[0].outcome) == (ANSWER, (2, 1), "ungraded")
 
 
 def test_the_query_is_redacted_and_the_search_has_a_deadline(mode, streaming):
@@ -177,7 +167,7 @@ def test_a_failing_second_answer_is_no_outage(mode, streaming):
 
     app = App(reply=reply, streaming=streaming)
     assert (app.ask(mode), app.correction.refused_by) == (DEFAULT_REFUSAL, "generator")
-    assert "second answer failed" in app.correction.warnings[-1]
+    assert "the second failed: ConnectionError" in app.correction.warnings[-1]
 
 
 @pytest.mark.parametrize(("text", "costs"), [("The dahl has tahini.", (1, 0)), (WEAK, (2, 1)), (BAD, (1, 1))])
@@ -234,7 +224,7 @@ def test_an_own_template_opts_in_by_naming_the_refusal(mode):
     options = {"reply": reply, "correcting": {"policy": FIRST}, "text_qa_template": template}
     opted_in, other = App(WEAK, refusal="No idea at all.", **options), App(WEAK, **options)
     assert (opted_in.ask(mode), other.ask(mode), other.correction.outcome) == (ANSWER, "No idea at all.", None)
-    assert "does not offer the refusal" in other.correction.warnings[-1]
+    assert "Put GAP_RULE into your template" in other.correction.warnings[-1]
 
 
 @pytest.mark.parametrize(
@@ -308,10 +298,15 @@ class Counting(ScriptedLLM):
     [(ANSWER, None, 1), ("I could say yes to that.", None, 3), (DEFAULT_REFUSAL, [], 1)],
 )
 def test_tokens_are_held_only_while_they_could_be_a_refusal_that_is_replaced(reply, sources, held):
-    app = App(sources=sources, reply=Counting(reply), streaming=True)
+    app = App(sources=sources, reply=Counting(reply), streaming=True, look_deeper=False)
     tokens = app.engine.query(QUESTION).response_gen
     first = next(tokens)
     assert (app.llm.written, first + "".join(tokens)) == (held, f"{reply} ")
+
+
+def test_an_answer_that_stands_streams_from_its_first_word_after_the_gap_line():
+    app = App(sources=[], reply=Counting("[PARTIAL: dahl sesame] Many dishes have it."), streaming=True)
+    assert (next(app.engine.query(QUESTION).response_gen), app.llm.written) == ("Many ", 4)
 
 
 def test_a_stream_that_is_read_elsewhere_searches_for_its_tenant(mode):
@@ -325,16 +320,7 @@ def test_a_stream_that_is_read_elsewhere_searches_for_its_tenant(mode):
 def test_a_chat_turn_has_the_second_loop_and_keeps_its_facts(mode, streaming):
     app = App()
     chat = CorrectiveChatEngine(app.engine)
-
-    async def turn():
-        response = await (chat.astream_chat if streaming else chat.achat)(QUESTION)
-        return response, "".join([t async for t in response.async_response_gen()]) if streaming else str(response)
-
-    if mode == "async":
-        response, text = asyncio.run(turn())
-    else:
-        response = (chat.stream_chat if streaming else chat.chat)(QUESTION)
-        text = "".join(response.response_gen) if streaming else str(response)
+    response, text = take_turn(mode, streaming, chat, QUESTION)
     assert (text, chat.chat_history[-1].content, app.costs) == (ANSWER, ANSWER, (2, 1))
     assert [c.outcome for c in corrections_of(response)] == [AnswerOutcome.FALLBACK]
     assert FOUND in [fact.text for fact in chat.facts]

@@ -12,7 +12,8 @@ from llama_index.core.memory import ChatMemoryBuffer
 from llama_index.core.postprocessor import SimilarityPostprocessor
 from llama_index.core.prompts import PromptTemplate, RichPromptTemplate
 
-from llama_index_crag import DEFAULT_REFUSAL, CorrectivePostprocessor, CorrectiveQueryEngine, correction_of
+from llama_index_crag import GAP_RULE, CorrectivePostprocessor, CorrectiveQueryEngine, correction_of
+from llama_index_crag.answer.gap import GAP_RULE_FOR_REFINING
 from llama_index_crag.chat import CorrectiveChatEngine
 from tests.support.llms import ScriptedLLM
 from tests.support.nodes import nodes
@@ -73,7 +74,7 @@ def test_a_chat_model_gets_one_system_message(call, context_prompt):
         call(chat_of(openai.llm(), system_prompt=PIRATE, context_prompt=context_prompt), "chat", QUESTION)
     system, user = openai.requests[0].body["messages"]
     assert (system["role"], user["role"]) == ("system", "user")
-    assert PIRATE in system["content"] and system["content"].endswith(DEFAULT_REFUSAL)
+    assert system["content"].endswith(f"{PIRATE}\n\n{GAP_RULE}")
     assert QUESTION in user["content"] and GOOD in (system if context_prompt else user)["content"]
 
 
@@ -89,7 +90,14 @@ def test_a_chat_model_gets_one_system_message(call, context_prompt):
 def test_the_system_prompt_joins_any_template(options):
     llm = ScriptedLLM("Aye.")
     chat_of(llm, system_prompt=PIRATE, **options).chat(QUESTION)
-    assert all(part in llm.prompts[0] for part in (PIRATE, GOOD, QUESTION, DEFAULT_REFUSAL))
+    assert all(part in llm.prompts[0] for part in (PIRATE, GOOD, QUESTION, GAP_RULE))
+
+
+def test_a_chat_template_keeps_the_llms_own_way_of_joining_messages():
+    llm = ScriptedLLM("Aye.", messages_to_prompt=lambda messages: "|".join(each.content.strip() for each in messages))
+    template = RichPromptTemplate('{% chat role="user" %}{{ context_str }}{% endchat %}')
+    chat_of(llm, system_prompt=PIRATE, text_qa_template=template).chat(QUESTION)
+    assert llm.prompts == [f"{PIRATE}\n\n{GAP_RULE}|{GOOD}"]
 
 
 @pytest.mark.parametrize(
@@ -113,21 +121,22 @@ def test_the_refine_prompt_gets_what_did_not_fit():
     prompt = "So far: {existing_answer} More: {context_msg}"
     chat_of(llm, *sheets, system_prompt=PIRATE, context_refine_prompt=prompt).chat(QUESTION)
     assert len(llm.prompts) > 1
-    assert all("So far: Aye. More: " in later for later in llm.prompts[1:])
-    assert all(PIRATE in each and DEFAULT_REFUSAL in each for each in llm.prompts)
+    assert all("So far: Aye. More: " in later and GAP_RULE_FOR_REFINING in later for later in llm.prompts[1:])
+    assert all(PIRATE in each for each in llm.prompts) and GAP_RULE in llm.prompts[0]
 
 
 @pytest.mark.parametrize("options", [{"system_prompt": PIRATE}, {"context_prompt": "Sheets: {context_str}"}])
 def test_refusing_still_works_with_the_users_prompts(call, options):
-    llm = ScriptedLLM(lambda prompt: "Aye." if GOOD in prompt or "No such sheet." not in prompt else "No such sheet.")
+    llm = ScriptedLLM(lambda prompt: "Aye." if GOOD in prompt or GAP_RULE not in prompt else "[NONE: sesame]\nArr.")
     options |= {"refusal": "No such sheet."}
     assert (str(call(chat_of(llm, BAD, **options), "chat", QUESTION)), llm.prompts) == ("No such sheet.", [])
-    assert correction_of(call(chat_of(llm, WEAK, **options), "chat", QUESTION)).refused_by == "generator"
+    refused = call(chat_of(llm, WEAK, **options), "chat", QUESTION)
+    assert (str(refused), correction_of(refused).refused_by) == ("No such sheet.", "generator")
     second = call(chat_of(llm, "Sesame, or sesame.", fallback=FixedSource(GOOD), **options), "chat", QUESTION)
     assert (str(second), correction_of(second).outcome) == ("Aye.", "answered_from_fallback")
 
 
-def test_shadow_mode_offers_no_refusal():
+def test_shadow_mode_adds_no_rule():
     llm = ScriptedLLM("Aye.")
     chat_of(llm, BAD, shadow=True, system_prompt=PIRATE, context_prompt="Sheets: {context_str}").chat(QUESTION)
     assert llm.prompts == [f"system: Sheets: {BAD}\n\n{PIRATE}\nuser: {QUESTION}\nassistant: "]
