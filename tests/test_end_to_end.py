@@ -9,7 +9,6 @@ from llama_index.core.schema import TextNode
 
 from llama_index_crag import CorrectivePostprocessor, CorrectiveQueryEngine, Verdict, correction_of
 from llama_index_crag.encoder.embedding import LocalEmbedding
-from llama_index_crag.engine import DEFAULT_REFUSAL
 from tests.support.llms import kind_of, script
 from tests.support.nodes import node
 from tests.support.qdrant import store_in_memory
@@ -25,9 +24,11 @@ SHEETS = {
 COVERED = "How long can the lentil dahl be frozen for?"
 NEAR_MISS = "Do you deliver on Saturdays?"
 ABSENT = "How many calories are in a slice of lemon tart?"
+OFF_TOPIC = "Who composed the Moonlight Sonata?"
 WEB = [
     result("Yes, we deliver on Saturdays, until noon.", "Weekends", "https://example.org/weekends"),
     result("A slice of lemon tart has 310 calories. Subscribe to our letter.", "Tart", "https://example.org/tart"),
+    result("Beethoven composed the Moonlight Sonata in 1801.", "Sonata", "https://example.org/sonata"),
 ]
 
 
@@ -56,27 +57,29 @@ def test_all_three_verdicts(mode, index, openai, streaming):
             (COVERED, Verdict.CORRECT, "three months", 0),
             (NEAR_MISS, Verdict.AMBIGUOUS, "noon", 1),
             (ABSENT, Verdict.INCORRECT, "310 calories", 2),
+            (OFF_TOPIC, Verdict.INCORRECT, "Beethoven", 3),
         ]:
             response, text = ask(mode, engine, question)
             correction = correction_of(response)
             assert (text, correction.verdict, correction.final_verdict) == ("An answer.", verdict, Verdict.CORRECT)
             assert len(tavily.requests) == searches
             assert evidence in openai.prompts[-1]
-            assert ("Copper Ladle" in openai.prompts[-1]) == (verdict is not Verdict.INCORRECT)
-    assert len(openai.requests) == 3
-    assert [n.metadata["url"] for n in response.source_nodes] == ["https://example.org/tart"]
+            assert ("Copper Ladle" in openai.prompts[-1]) == (question != OFF_TOPIC)
+    assert len(openai.requests) == 4
+    assert [n.metadata["url"] for n in response.source_nodes] == ["https://example.org/sonata"]
 
 
-def test_an_outage_of_the_fallback_ends_in_a_refusal(mode, index, openai):
+def test_after_an_outage_of_the_fallback_the_generator_refuses_in_one_call(mode, index, openai):
+    openai.reply = "[NONE: lemon tart calories]\nThe sheets have no lemon tart."
     with FakeTavily(tavily_error(401)) as tavily:
         engine = CorrectiveQueryEngine.from_index(index, fallback=tavily.source(), llm=openai.llm())
         response, text = ask(mode, engine, ABSENT)
-    assert (text, correction_of(response).hops[0].outcome, openai.requests) == (DEFAULT_REFUSAL, "failed", [])
+    correction = correction_of(response)
+    assert (text, correction.refused_by, len(openai.requests)) == ("The sheets have no lemon tart.", "generator", 1)
+    assert [hop.outcome for hop in correction.hops] == ["failed"]
 
 
-@pytest.mark.parametrize(
-    ("question", "calls"), [(COVERED, 0), ("Who composed the Moonlight Sonata?", 0), (ABSENT, 1), (NEAR_MISS, 1)]
-)
+@pytest.mark.parametrize(("question", "calls"), [(COVERED, 0), (OFF_TOPIC, 0), (ABSENT, 1), (NEAR_MISS, 1)])
 def test_grading_costs_at_most_one_llm_call_and_none_on_a_clear_case(mode, index, openai, question, calls):
     engine = CorrectiveQueryEngine.from_index(index, grader_llm=openai.llm(), llm=openai.llm(), similarity_top_k=3)
     ask(mode, engine, question)

@@ -44,7 +44,7 @@ UNREAD = "The conversation's facts could not be read, so the evidence was not co
 class _Turn:
     """A turn that has its response. Nothing of it is remembered until `end` is given the whole text.
 
-    While a stream is read, a search after a refusal may change the sources and add to the notices.
+    While a stream is read, a search after a gap may change the sources and add to the notices.
     """
 
     question: str
@@ -82,12 +82,15 @@ class CorrectiveChatEngine(BaseChatEngine):
     of the pronoun. The generator gets that one question and its evidence. Unlike the stock engine's, it sees neither
     the conversation nor any system message in the memory, so give instructions as `system_prompt`.
 
+    **Gaps.** Each turn is answered as `CorrectiveQueryEngine` answers a query, with the gap line and the deeper look.
+    The line is never shown, and never enters the memory.
+
     **Rewording.** The same call decides whether a message, such as "say that more briefly" or "in French", only asks
     for the last answer in another form. The generator then gets that answer and the evidence that it rested on, and
     nothing is retrieved or searched. The response has the same sources, and its correction's `request` is
     `follow_up`. If this object does not hold the answer's evidence, the answer's question is retrieved and corrected
     again, and is refused if it has no evidence. That happens in shadow mode, and when the answer came from another
-    engine through `memory` or `chat_history`. If the generator refuses to reword, the message is searched for as a
+    engine through `memory` or `chat_history`. If the generator reports a gap, the message is searched for as a
     question, in the index and then in the fallback, provided that the policy allows a search after a refusal.
     `check_answer` checks a reworded answer like any other, and its local check may flag a translation.
 
@@ -122,11 +125,11 @@ class CorrectiveChatEngine(BaseChatEngine):
             without them.
         conversation_id: The name of this conversation's facts in the keeper, within the current tenant. By default it
             is a new, random name.
-        system_prompt: The generator's system message, in every answer. Braces in it are plain text. The rule to give
-            the engine's refusal when the evidence falls short is added after it, except in shadow mode. A refusal for
-            lack of any evidence calls no LLM, so to change its words or language, set the query engine's `refusal`.
+        system_prompt: The generator's system message, in every answer. Braces in it are plain text. `GAP_RULE` is
+            added after it, except for small talk and in shadow mode. A refusal for lack of any evidence calls no LLM,
+            so to change its words or language, set the query engine's `refusal`.
         context_prompt: Replaces the prompt that shows the evidence, which goes where it says `{context_str}`, or
-            else at its end. It becomes the system message, followed by `system_prompt` and the rule to refuse.
+            else at its end. It becomes the system message, followed by `system_prompt` and `GAP_RULE`.
         context_refine_prompt: Likewise replaces the prompt for evidence that did not fit into the first call. Its
             variables are `{context_msg}` and `{existing_answer}`.
         condense_prompt: Replaces the prompt that rewrites a follow-up. Its variables are `{chat_history}` and

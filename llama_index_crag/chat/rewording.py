@@ -1,6 +1,6 @@
 """Giving the last answer again in another form, as "say that more briefly" asks.
 
-The generator gets the evidence and the offer to refuse, as for any answer. The last answer is never evidence.
+The generator gets the evidence and the gap rule, as for any answer. The last answer is never evidence.
 """
 
 from collections.abc import Sequence
@@ -61,7 +61,7 @@ class Answered:
 
 
 def search_for_message_if_refused(run: Run, reading: Reading, message: str, index: Source) -> None:
-    """A generator that refuses to reword shows that the message asked for more, which the index may well answer."""
+    """A gap in the rewording shows that the message asked for more, which the index may well answer."""
     run.question = clean_question(resolve_follow_up(reading.question, message))
     run.parts = replace(run.parts, sources=(index, *run.parts.sources))
 

@@ -23,6 +23,8 @@ QUESTIONS = {
 def generate(request):
     if QUESTIONS["failed"] in request.prompt:
         return Raw(401, {"error": {"message": "Wrong key: sk-test-key"}})
+    if QUESTIONS["no evidence"] in request.prompt:
+        return "[NONE: 1998 World Cup winner]\nThe sheets are about meals."
     return DEFAULT_REFUSAL if QUESTIONS["declined"] in request.prompt else "Yes, it does."
 
 
@@ -48,4 +50,5 @@ def test_a_client_tells_an_answer_from_a_refusal_and_both_from_a_failure():
         refusal = results[name].structured_content
         assert (refusal["refused"], refusal["verdict"], refusal["sources"]) == (True, verdict, [])
         assert "NO ANSWER" in results[name].content[0].text
-    assert not any(QUESTIONS["no evidence"] in prompt for prompt in openai.prompts)
+    assert results["no evidence"].structured_content["text"].endswith("replied: The sheets are about meals.")
+    assert sum(QUESTIONS["no evidence"] in prompt for prompt in openai.prompts) == 1

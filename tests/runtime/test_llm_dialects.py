@@ -69,7 +69,7 @@ def test_grading_is_cold_and_counted_and_leaves_the_llm_alone(server, call):
     corrector = CorrectivePostprocessor(LLMGrader(llm))
     for _ in range(2):  # The second async call is on another event loop.
         correction = call(corrector, "correct", QUESTION, nodes(GOOD, BAD))
-        assert (texts(correction), correction.warnings) == ([GOOD], ())
+        assert (scores(correction.grades), correction.warnings) == ([1, 0], ())
         usage = correction.usage
         assert (usage.llm_calls, usage.prompt_tokens, usage.completion_tokens) == (1, READ, WRITTEN)
     assert ({asked.temperature for asked in server.asked}, llm.temperature) == ({0}, 0.8)
@@ -137,7 +137,7 @@ def test_a_pickle_works_or_is_refused_and_the_live_grader_is_spared(server):
         with pytest.raises(TypeError, match=r"cannot be pickled.*Build the LLM"):
             pickle.dumps(corrector)
     for twin in twins:
-        assert texts(twin.correct(QUESTION, nodes(GOOD, BAD))) == [GOOD]
+        assert scores(twin.correct(QUESTION, nodes(GOOD, BAD)).grades) == [1, 0]
 
 
 def test_an_unlisted_name_grades(server, call):
