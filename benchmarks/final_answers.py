@@ -125,7 +125,7 @@ def ask(question, system, llm, reranked):
 
 
 def judge(question, system, answer, plain, recording):
-    """One of "better", "same" or "worse", and whether each of the two invented. None while the judge has not replied."""
+    """One of "better", "same" or "worse", and whether each of the two invented. None until the judge replies."""
     case = question.case
     names = ["A", "B"]
     random.Random(f"{question.kind} {case['id']} {system}").shuffle(names)

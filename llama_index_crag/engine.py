@@ -64,7 +64,8 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
 
     **After a gap line** the generator answers again if the index has something promising. If it has not, or there is
     still a gap, the fallback sources that are left are searched. So there are two answers at most, or three if a
-    fallback finds something. If a later answer fails, or withdraws a partial one, the earlier stands.
+    fallback finds something. If a later answer fails, or withdraws a partial one, the earlier stands. A generator
+    that replies with the line alone, as small ones do, is asked again without the rule.
 
     - `Correction.verdict` remains the grader's. After a Correct verdict, the policy's choice for `incorrect` says
       whether to search, and whether Ambiguous results will do.

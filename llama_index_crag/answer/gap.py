@@ -42,6 +42,8 @@ class Gap:
 
     is_total: bool
     query: str = ""
+    is_garbled: bool = False
+    """Whether the line was all of the reply. Small models write their answer into it, or stop after it."""
 
 
 class GapLines:

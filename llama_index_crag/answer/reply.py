@@ -68,4 +68,6 @@ class Reply:
         gaps = [gap for gap in found if gap]
         if len(gaps) < len(found) and not self.is_empty:
             return None
-        return Gap(self.is_empty or all(gap.is_total for gap in gaps), next((g.query for g in gaps if g.query), ""))
+        query = next((gap.query for gap in gaps if gap.query), "")
+        is_total = self.is_empty or all(gap.is_total for gap in gaps)
+        return Gap(is_total, query, is_garbled=self.is_empty and bool(gaps))

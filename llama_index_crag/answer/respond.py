@@ -100,6 +100,7 @@ class Answering:
     """Carries the record in a response that may have no evidence node."""
     _asked: BaseSynthesizer | None = None
     """The synthesizer as it was last asked, with its rules. It is None until the generator has been called."""
+    _wants_gap_line: bool = True
     _earlier_notes: list[dict[str, Any]] = field(default_factory=list)
     """Those of evidence that has since been recomposed. An answer that stands still lists its nodes."""
 
@@ -141,29 +142,44 @@ class Answering:
         return answer
 
     @property
-    def may_search_again(self) -> bool:
-        return self._asked is not None and may_search_after_gap(self.run)
+    def may_answer_again(self) -> bool:
+        return self._asked is not None and (may_search_after_gap(self.run) or self._has_added_gap_rule)
+
+    @property
+    def _has_added_gap_rule(self) -> bool:
+        return self._asked is not None and asks_for_gap_line(self._asked) and not asks_for_gap_line(self.synthesizer)
 
     async def answer_again(self, gap: Gap) -> RESPONSE_TYPE | None:
-        """Search for what is missing, and answer once more. None if the last answer stands."""
-        run = self.run
-        if not self.may_search_again:
+        """Search for what is missing, and answer once more. None if the last answer stands.
+
+        A generator that garbles the gap line is asked again in any case, as plain RAG would ask it.
+        """
+        is_confused = gap.is_garbled and self._has_added_gap_rule
+        if not await self._add_evidence(gap) and not is_confused:
             return None
-        self._earlier_notes += [node.node.metadata[KEY] for node in run.nodes]
-        # Refused evidence may still be half of the answer. But it must not crowd the new out under a token cap, and a
-        # synthesizer that answers from each node alone would only refuse it again.
-        start_afresh = gap.is_total and (bool(run.parts.refiner.max_tokens) or isinstance(self.synthesizer, Accumulate))
-        if not await search_after_gap(run, gap, start_afresh=start_afresh):
-            return None
-        if self.on_new_evidence:
-            await self.on_new_evidence()
-        added_by_caller = [node for node in self.context if not start_afresh and KEY not in node.node.metadata]
-        self.context = added_by_caller and [*run.nodes, *added_by_caller]
+        self._wants_gap_line &= not is_confused
         try:
             return await self._generate()
         except Exception as error:
             self.let_last_answer_stand(error)
             return None
+
+    async def _add_evidence(self, gap: Gap) -> bool:
+        run = self.run
+        if not may_search_after_gap(run):
+            return False
+        self._earlier_notes += [node.node.metadata[KEY] for node in run.nodes]
+        # Refused evidence may still be half of the answer. But it must not crowd the new out under a token cap, and a
+        # synthesizer that answers from each node alone would only refuse it again.
+        is_crowded = bool(run.parts.refiner.max_tokens) or isinstance(self.synthesizer, Accumulate)
+        start_afresh = is_crowded and gap.is_total and not gap.is_garbled
+        if not await search_after_gap(run, gap, start_afresh=start_afresh):
+            return False
+        if self.on_new_evidence:
+            await self.on_new_evidence()
+        added_by_caller = [node for node in self.context if not start_afresh and KEY not in node.node.metadata]
+        self.context = added_by_caller and [*run.nodes, *added_by_caller]
+        return True
 
     def let_last_answer_stand(self, error: Exception) -> None:
         self.run.warnings.append(f"The first answer stands, because the second failed: {describe_error(error)}")
@@ -198,7 +214,7 @@ class Answering:
         asked = self.synthesizer
         if not (run.shadow or run.is_small_talk):
             has_web_text = any(node.node.metadata.get(KEY, {}).get("web") for node in nodes)
-            asked = with_rules(asked, self.refusal, has_web_text=has_web_text)
+            asked = with_rules(asked, self.refusal, has_web_text=has_web_text, wants_gap_line=self._wants_gap_line)
         try:
             response = await run.calls.either(
                 asked.synthesize,

@@ -56,7 +56,7 @@ async def search_after_gap(run: Run, gap: Gap, *, start_afresh: bool) -> bool:
 
 def _evidence_that_stays(run: Run, gap: Gap) -> dict[Graded, Kept]:
     """What a deeper look added in vain makes room. So does an Incorrect retrieval, now that an LLM has agreed."""
-    if not gap.is_total:
+    if not gap.is_total or gap.is_garbled:
         return dict(run.chosen)
     in_vain = {graded for _, candidates in run.looks for graded in candidates}
     in_vain.update(run.local if run.judgement.verdict is Verdict.INCORRECT else ())

@@ -30,7 +30,7 @@ class StreamOwner(Protocol):
     def start_reply(self) -> Reply: ...
 
     @property
-    def may_search_again(self) -> bool: ...
+    def may_answer_again(self) -> bool: ...
 
     async def answer_again(self, gap: Gap) -> RESPONSE_TYPE | None:
         """A further answer, or None if the last one stands."""
@@ -93,7 +93,7 @@ class _FollowedStream:
         self._owner, self._draft = owner, _Draft(response, owner.start_reply())
         self._source_nodes, self._metadata = response.source_nodes, response.metadata
         self._is_async = isinstance(response, AsyncStreamingResponse)
-        self._is_holding = owner.may_search_again or owner.exact_refusal is not None
+        self._is_holding = owner.may_answer_again or owner.exact_refusal is not None
         self._is_finished, self._is_published = False, False
         self._shown: list[str] = []
         # The stream may be read, or dropped, outside the caller's context, which names the tenant.

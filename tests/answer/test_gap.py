@@ -10,6 +10,7 @@ from llama_index.core.llms import MessageRole
 
 from llama_index_crag import (
     DEFAULT_REFUSAL,
+    GAP_RULE,
     AnswerOutcome,
     CorrectivePostprocessor,
     CorrectiveQueryEngine,
@@ -88,7 +89,7 @@ def test_a_misplaced_line_is_hidden_but_says_nothing():
         (f"<think>Hm.</think>\n{PARTIAL}", f"<think>Hm.</think>{SOME}", Gap(False, "recipe K7")),
         (f"Hm.</think>NONE: nuts\n{NOTHING}", f"Hm.</think>{NOTHING}", Gap(True, "nuts")),
         (f"<think>Say [NONE: nuts]? No.</think>{ANSWER}", f"<think>Say ? No.</think>{ANSWER}", None),
-        ("<think>Hm.</think>[PARTIAL: nuts]", "<think>Hm.</think>", Gap(True, "nuts")),
+        ("<think>Hm.</think>[PARTIAL: nuts]", "<think>Hm.</think>", Gap(True, "nuts", is_garbled=True)),
     ],
 )
 def test_only_a_line_after_the_thinking_counts(reply, shown, gap):
@@ -155,8 +156,6 @@ class App:
         ("[NONE: 豆カレー ごま]\n見つかりません。", "見つかりません。", "refused"),
         (f"<think>Let me see.</think>\n{NONE}", f"<think>Let me see.</think>{NOTHING}", "refused"),
         (f"{DEFAULT_REFUSAL} {SOME}", f"{DEFAULT_REFUSAL} {SOME}", "answered_in_part"),
-        ("[NONE: recipe K7]", DEFAULT_REFUSAL, "refused"),
-        ("[PARTIAL: recipe K7]\n", DEFAULT_REFUSAL, "refused"),
     ],
 )
 @pytest.mark.parametrize("look_deeper", [True, False])
@@ -164,6 +163,31 @@ def test_the_line_gives_the_outcome(mode, streaming, look_deeper, reply, shown, 
     app = App(reply, streaming=streaming, look_deeper=look_deeper)
     assert app.ask(mode) == (shown, outcome, 1)
     assert app.correction.refused_by == ("generator" if outcome == "refused" else None)
+
+
+SMALL_MODELS_REPLIES = [  # Real ones, of SmolLM2-1.7B-Instruct.
+    "[NONE: The context information does not provide a direct answer to the query.]",
+    "[NONE: We do not give personal notice to the users for a policy change.]",
+    "[NONE: chocolate and cocoa]",
+]
+
+
+@pytest.mark.parametrize("line", SMALL_MODELS_REPLIES)
+@pytest.mark.parametrize("look_deeper", [True, False])
+def test_a_model_that_gives_the_line_alone_is_asked_again_as_plain_rag_would(mode, streaming, look_deeper, line):
+    app = App(line, ANSWER, streaming=streaming, look_deeper=look_deeper)
+    assert app.ask(mode)[::2] == (ANSWER, 2)
+    assert app.llm.prompts[0] == f"{GAP_RULE}\n\n{app.llm.prompts[1]}"
+
+
+def test_the_second_call_after_a_lone_line_asks_for_the_users_refusal(mode, streaming):
+    app = App("[NONE: recipe K7]", "No idea, sadly.", refusal="No idea, sadly.", streaming=streaming)
+    assert app.ask(mode) == ("No idea, sadly.", "refused", 2)
+    assert "No idea, sadly." in app.llm.prompts[1] and GAP_RULE not in app.llm.prompts[1]
+
+
+def test_a_second_lone_line_gives_the_refusal(mode, streaming):
+    assert App("[NONE: a]", "[PARTIAL: b]\n", streaming=streaming).ask(mode) == (DEFAULT_REFUSAL, "refused", 2)
 
 
 @pytest.mark.parametrize("reply", [ANSWER, NOTHING, "[1] says yes, and [none] says no."])

@@ -295,9 +295,9 @@ class Counting(ScriptedLLM):
 
 @pytest.mark.parametrize(
     ("reply", "sources", "held"),
-    [(ANSWER, None, 1), ("I could say yes to that.", None, 3), (DEFAULT_REFUSAL, [], 1)],
+    [(ANSWER, None, 1), ("I could say yes to that.", None, 3), (DEFAULT_REFUSAL, [], 10)],
 )
-def test_tokens_are_held_only_while_they_could_be_a_refusal_that_is_replaced(reply, sources, held):
+def test_tokens_are_held_only_while_they_could_be_a_refusal(reply, sources, held):
     app = App(sources=sources, reply=Counting(reply), streaming=True, look_deeper=False)
     tokens = app.engine.query(QUESTION).response_gen
     first = next(tokens)
