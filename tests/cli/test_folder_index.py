@@ -122,6 +122,17 @@ def test_the_stored_format_is_as_in_its_sample(folder):
     assert node.get_content("llm") == "title: Dahl\n\n# Dahl\n\nIt is vegan."
 
 
+def test_each_chunk_knows_its_place_and_its_neighbours_in_its_own_file(folder):
+    (folder / "a.txt").write_text("".join(f"Dahl {number} is vegan. " for number in range(150)))
+    with open_folders([folder], Counting()) as [opened]:
+        stored = opened.index.vector_store.get_nodes()
+    chunks = sorted((n for n in stored if n.metadata["file_name"] == "a.txt"), key=lambda n: n.metadata["chunk"])
+    ids = [chunk.node_id for chunk in chunks]
+    assert len(ids) > 2 and [chunk.metadata["chunk"] for chunk in chunks] == list(range(len(ids)))
+    assert [chunk.prev_node and chunk.prev_node.node_id for chunk in chunks] == [None, *ids[:-1]]
+    assert [chunk.next_node and chunk.next_node.node_id for chunk in chunks] == [*ids[1:], None]
+
+
 def test_indexing_needs_no_nltk_data(folder, monkeypatch):
     def refuse(*args):
         raise PermissionError("hard link")

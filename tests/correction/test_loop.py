@@ -26,13 +26,13 @@ def correct(call):
 @pytest.mark.parametrize(
     ("local", "web", "verdict", "final", "evidence", "outcomes"),
     [
-        ([BAD, GOOD], [WEB_GOOD], CORRECT, CORRECT, [GOOD], []),
+        ([BAD, GOOD], [WEB_GOOD], CORRECT, CORRECT, [BAD, GOOD], []),
         ([WEAK], [WEB_GOOD, BAD], AMBIGUOUS, CORRECT, [WEAK, WEB_GOOD], ["found"]),
         ([WEAK], [BAD], AMBIGUOUS, AMBIGUOUS, [WEAK], ["irrelevant"]),
         ([BAD], [WEB_GOOD], INCORRECT, CORRECT, [WEB_GOOD], ["found"]),
         ([BAD], [WEAK], INCORRECT, AMBIGUOUS, [WEAK], ["found"]),
         ([BAD], [], INCORRECT, INCORRECT, [], ["nothing"]),
-        ([BAD], ["unreadable sesame"], INCORRECT, INCORRECT, [], ["ungraded"]),
+        ([BAD], ["unreadable sesame"], INCORRECT, AMBIGUOUS, ["unreadable sesame"], ["ungraded"]),
         ([], [WEB_GOOD], INCORRECT, CORRECT, [WEB_GOOD], ["found"]),
     ],
 )

@@ -47,7 +47,7 @@ def test_explain_gives_the_whole_trace():
     trace = c.explain()
     for part in ("0.50 may help", "has dahl", "0.00 irrelevant", "between the thresholds 0.3 and 0.7", c.hops[0].query):
         assert part in trace
-    assert "2 of 3 nodes" in trace
+    assert "3 of 3 nodes" in trace
     assert all(f"{stage} " in trace.splitlines()[-1] for stage in ("grade", "search", "refine"))
 
 

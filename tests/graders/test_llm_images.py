@@ -51,6 +51,11 @@ def ids(correction):
     return [node.node_id for node in correction.nodes]
 
 
+def has_graded_the_texts(correction):
+    verdicts = [correction.verdict, *(grade.verdict for grade in correction.grades[-2:])]
+    return verdicts == [Verdict.CORRECT, Verdict.CORRECT, Verdict.INCORRECT]
+
+
 @pytest.mark.parametrize("caption", ["", "Figure 2"])
 @pytest.mark.parametrize("text", [GOOD, WEAK, BAD])
 def test_an_irrelevant_image_is_discarded_and_a_relevant_one_kept(corrector, call, text, caption):
@@ -81,7 +86,7 @@ def test_an_image_that_the_llm_does_not_judge_passes(server, corrector, call, re
     server.reply = on_images(reply)
     for place in range(2):
         correction = call(corrector, "correct", QUESTION, [image_node("blue", caption), *nodes(GOOD, BAD)])
-        assert (ids(correction), correction.verdict) == (["blue", "n0"], Verdict.CORRECT)
+        assert ids(correction) == ["blue", "n0", "n1"] and has_graded_the_texts(correction)
         assert place or "An image was not graded" in correction.warnings[0]
     rejects_images = getattr(reply, "status", None) == 400
     assert sum(bool(images_in(request)) for request in server.requests) == (1 if rejects_images else 2)
@@ -91,7 +96,8 @@ def test_an_image_that_the_llm_does_not_judge_passes(server, corrector, call, re
 def test_an_unreadable_image_passes_and_the_others_are_graded(corrector, call, broken):
     images = [NodeWithScore(node=ImageNode(id_="broken", **broken)), image_node("blue")]
     correction = call(corrector, "correct", QUESTION, [*images, *nodes(GOOD, BAD)])
-    assert ids(correction) == ["broken", "n0"] and "cannot be read" in correction.warnings[0]
+    assert ids(correction) == ["broken", "n0", "n1"] and has_graded_the_texts(correction)
+    assert "cannot be read" in correction.warnings[0]
     assert "broken" in ids(call(corrector, "correct", QUESTION, images))
 
 
@@ -102,7 +108,7 @@ def test_an_image_call_that_hangs_leaves_the_texts_their_grades_at_the_deadline(
     llm.complete(QUESTION)
     corrector = CorrectivePostprocessor(GRADERS[name](llm), limits=Limits(deadline=2))
     correction = call(corrector, "correct", QUESTION, [image_node("blue"), *nodes(GOOD, BAD)])
-    assert ids(correction) == ["blue", "n0"]
+    assert ids(correction) == ["blue", "n0", "n1"] and has_graded_the_texts(correction)
 
 
 def test_an_llm_that_cannot_see_is_not_asked(server):

@@ -15,6 +15,9 @@ NEW_DEFAULTS = {
     ("llama_index_crag.graders:LocalGrader", "reader"),
     ("llama_index_crag:CheckAnswer", "timeout"),
     ("llama_index_crag.checking:CheckAnswer", "timeout"),
+    ("llama_index_crag:CorrectiveQueryEngine", "refusal"),
+    ("llama_index_crag:CorrectiveQueryEngine.from_args", "refusal"),
+    ("llama_index.postprocessor.crag:CorrectiveQueryEngine", "refusal"),
 }
 """Those that CHANGELOG.md explains."""
 

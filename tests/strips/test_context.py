@@ -19,7 +19,7 @@ def passage(text, verdict=Verdict.INCORRECT, **options):
 
 
 def refined(word, *passages, refiner=None):
-    refiner = refiner or Refiner()
+    refiner = refiner or Refiner(unit="block")
     kept = refiner.choose(passages, lambda some: [[float(word in p.text[a:b]) for a, b in p.strips] for p in some])
     return [recompose(p.text, k.spans) for p, k in zip(passages, refiner.fit(passages, kept), strict=True)]
 
@@ -104,7 +104,7 @@ def test_a_list_of_another_document_or_under_its_own_heading_is_no_continuation(
 
 def test_a_broad_request_gets_the_rest_of_its_list():
     given = passage("Branches:\n- Leeds\n- York", Verdict.CORRECT), passage("- Hull\n- Derby"), passage("No.")
-    kept = Refiner().choose(given, lambda some: [], lightly=True, subjects=["branches"])
+    kept = Refiner(unit="block").choose(given, lambda some: [], lightly=True, subjects=["branches"])
     assert [bool(each.spans) for each in kept] == [True, True, False]
 
 
@@ -121,7 +121,7 @@ def test_a_heading_or_a_ruler_alone_is_no_evidence(hollow):
 
 def test_a_budget_drops_the_surroundings_of_the_best_node_before_the_match_of_another():
     given = passage(f"MATCH is free.\n\n{PADDING}", Verdict.CORRECT), passage("MATCH opens at nine.", Verdict.AMBIGUOUS)
-    assert refined("MATCH", *given, refiner=Refiner(max_tokens=22)) == [
+    assert refined("MATCH", *given, refiner=Refiner(max_tokens=22, unit="block")) == [
         f"MATCH is free.\n{GAP}",
         "MATCH opens at nine.",
     ]

@@ -88,12 +88,19 @@ def test_a_question_far_from_everything_needs_only_the_embedder(runs):
 def test_past_the_cap_the_least_promising_text_goes_unread(runs, count):
     given = [ledger_of_deliveries(number, 700) for number in range(count)]
     given[-1] += f" {ANSWER}"
-    correction = correct(given)
+    correction = correct(given, refiner=Refiner(unit="block"))
     assert correction.verdict is Verdict.CORRECT and ANSWER in texts(correction)[-1]
     assert sum(map(len, texts(correction))) < 20_000
     assert correction.load.unread_windows > 100 and "Unread:" in correction.explain()
     spent = runs()
     assert spent["embedding"] < 160 and spent["classification"] <= 8 and spent["judge"] == 2
+
+
+def test_by_default_text_that_went_unread_is_passed_on():
+    given = [STRANGER, *(ledger_of_deliveries(number, 700) for number in range(3)), ANSWER]
+    correction = correct(given)
+    assert correction.verdict is Verdict.CORRECT and correction.load.unread_windows
+    assert texts(correction) == given
 
 
 def test_unread_text_is_never_called_irrelevant():

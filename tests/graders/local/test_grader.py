@@ -19,6 +19,7 @@ from tests.support.llms import ScriptedLLM, script
 from tests.support.nodes import node, nodes
 
 GRADER = LocalGrader()
+BY_BLOCK = Refiner(unit="block")
 QUESTION = "How long is the warranty on the kettle?"
 ANSWER = "The kettle has a warranty of three years."
 NEAR_MISS = "The kettle holds two litres."
@@ -55,7 +56,7 @@ def test_an_answer_beats_a_near_miss_and_a_stranger(call):
 
 def test_an_answer_at_the_end_of_a_long_node_counts_and_keeps_its_offsets():
     text = "Ünïcödé 😀 ﬁrst. " + FILLER * 75 + ANSWER
-    correction = corrected(QUESTION, text)
+    correction = corrected(QUESTION, text, refiner=BY_BLOCK)
     ((start, end),) = correction.nodes[0].metadata["crag"]["spans"]
     assert correction.verdict is Verdict.CORRECT
     assert text[start:end].endswith(ANSWER) and text[start:end] in correction.nodes[0].text
@@ -122,7 +123,7 @@ def test_records_metadata_and_odd_requests_keep_their_evidence(question, given, 
 def test_a_heading_in_a_node_of_its_own_is_read_above_the_next():
     heading, body = nodes("## Dress code", "Anything clean is fine, but no open toes.")
     body.node.relationships[NodeRelationship.PREVIOUS] = heading.node.as_related_node_info()
-    assert shown(corrected("What is the dress code?", body, heading)) == body.text
+    assert shown(corrected("What is the dress code?", body, heading, refiner=BY_BLOCK)) == body.text
 
 
 def test_a_case_and_a_cache_keep_track_of_what_the_generator_sees():
@@ -198,6 +199,7 @@ def test_both_steps_of_a_two_step_question_are_kept():
         node("Otter Mill opened in 1888. It has a gift shop.", title="Otter Mill"),
         LONG_AND_UNRELATED,
         *DOCUMENTS[2:],
+        refiner=BY_BLOCK,
     )
     assert [word in shown(correction) for word in ("from Otter Mill", "1888", "Redis")] == [True, True, False]
 
