@@ -200,7 +200,10 @@ def _keywords_of(retriever: VectorIndexRetriever) -> NodeKeywords | None:
 
 
 def _keywords_of_embedded_qdrant(store: Any) -> NodeKeywords | None:
-    if type(getattr(store.client, "_client", None)).__name__ != "QdrantLocal":
+    local: Any = getattr(store.client, "_client", None)
+    if type(local).__name__ != "QdrantLocal":
         return None
     count = store.client.count(store.collection_name).count
-    return keywords_of_corpus(store, count, lambda: store.get_nodes(limit=count))
+    # Replacing a document may leave the count as it was. The list of all ids that were ever added still grows.
+    ever_added = len(getattr(local.collections.get(store.collection_name), "ids_inv", ()))
+    return keywords_of_corpus(store, (count, ever_added), lambda: store.get_nodes(limit=count))
