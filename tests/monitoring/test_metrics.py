@@ -7,6 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from llama_index_crag import DEFAULT_REFUSAL, CorrectivePostprocessor, CorrectiveQueryEngine
 from llama_index_crag.monitoring import Metrics
 from llama_index_crag.sources import Budget, Guard, GuardedSource
+from tests.sources.indexes import corpus, index_of, query, retriever_of
 from tests.support.llms import ScriptedLLM
 from tests.support.nodes import nodes
 from tests.support.parts import BAD, GOOD, QUESTION, FixedRetriever, FixedSource, WordGrader
@@ -47,3 +48,18 @@ def test_outcomes_are_counted_beside_the_verdict(call):
         {"outcome": "answered_from_documents", "refused_by": "", "verdict": "correct", "after_refusal": False},
         {"outcome": "refused", "refused_by": "generator", "verdict": "correct", "after_refusal": True},
     ]
+
+
+def test_looks_and_partial_answers_are_counted(mode):
+    reader = InMemoryMetricReader()
+    corrector = CorrectivePostprocessor(WordGrader(), monitor=Metrics(MeterProvider([reader])))
+    query(mode, retriever_of(index_of(corpus())), corrector, ScriptedLLM("[PARTIAL: recipe]\nSesame, at least."))
+    metrics = {each.name: each for each in reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics}
+    assert [dict(point.attributes) for point in metrics["crag.looks"].data.data_points] == [
+        {"outcome": "found", "after_refusal": False},
+        {"outcome": "irrelevant", "after_refusal": True},
+    ]
+    assert [dict(point.attributes) for point in metrics["crag.outcomes"].data.data_points] == [
+        {"outcome": "answered_in_part", "refused_by": "", "verdict": "ambiguous", "after_refusal": True}
+    ]
+    assert "crag.fallbacks" not in metrics

@@ -15,6 +15,7 @@ from llama_index_crag.engine import DEFAULT_REFUSAL
 from llama_index_crag.errors import GradingError
 from llama_index_crag.graders import Grade, Grader
 from llama_index_crag.monitoring import CorrectionEvent, Monitor, read_log
+from tests.sources.indexes import ANSWER, GAP_QUERY, corpus, index_of, query, retriever_of
 from tests.support.llms import ScriptedLLM
 from tests.support.nodes import node, nodes
 from tests.support.parts import BAD, GOOD, QUESTION, BrokenGrader, FixedRetriever, FixedSource, WordGrader
@@ -192,3 +193,26 @@ def test_copies_keep_their_monitor_and_mode(tmp_path):
 def test_what_is_no_sink_is_refused(sink):
     with pytest.raises(TypeError, match="A sink is"):
         CorrectivePostprocessor(WordGrader(), monitor=sink)
+
+
+@pytest.mark.parametrize("text", [False, True])
+def test_looks_are_logged_apart_from_searches_and_their_words_only_with_text(mode, text):
+    records, llm = [], ScriptedLLM(f"[PARTIAL: {GAP_QUERY}]\nRice, at least.")
+    corrector = CorrectivePostprocessor(WordGrader(), FixedSource(BAD), monitor=Monitor(records.append, text=text))
+    query(mode, retriever_of(index_of(corpus("gap query"))), corrector, llm)
+    [record] = records
+    assert (record["outcome"], record["refused"]) == ("answered_in_part", False)
+    assert [(look["source"], "after_refusal" in look) for look in record["looks"]] == [
+        ("index", False),
+        ("index", True),
+    ]
+    [added] = [grade for grade in record["looks"][1]["grades"] if grade["kept"]]
+    [[result]] = [hop["grades"] for hop in record["hops"]]
+    assert (added.get("text"), result.get("text")) == ((ANSWER, BAD) if text else (None, None))
+    assert (result["url"], GAP_QUERY in json.dumps(record)) == ("https://example.org/web/0", text)
+
+
+def test_a_query_without_a_look_has_no_such_key():
+    engine, records = watched()
+    engine.query(QUESTION)
+    assert "looks" not in records[0]

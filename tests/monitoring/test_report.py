@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -190,3 +191,10 @@ def test_new_files_are_private_and_old_ones_keep_their_mode(tmp_path):
         for path in files:
             assert path.stat().st_mode & 0o777 == mode
             path.chmod(0o664)
+
+
+@pytest.mark.parametrize("outcome", ["answered_in_part", "answered_from_documents"])
+def test_the_share_of_partial_answers_is_shown_if_there_are_any(tmp_path, outcome):
+    write_report(write_log(tmp_path, [record(None, "correct", outcome=outcome), record()]), tmp_path / "page.html")
+    shown = re.findall(r"Answered in part\D*(\d+%)", (tmp_path / "page.html").read_text())
+    assert shown == ["50%"] * (outcome == "answered_in_part")

@@ -132,3 +132,10 @@ def test_an_engines_own_records_are_read(call, text, reply, options, kind):
     )
     call(engine, "query", QUESTION)
     assert kind_of(*records) == kind
+
+
+def test_a_partial_answer_is_a_gap_but_no_refusal_and_a_look_is_no_search():
+    looks = [{"source": "index", "outcome": "found", "grades": []}]
+    own = tally([record("Is it vegan, and hot?", "correct", outcome="answered_in_part", looks=looks)]).everyone
+    assert (own.partial, own.refused, own.searches, own.kinds) == (1, 0, 0, [0, 0, 1, 0])
+    assert list(own.gaps.entries) == ["is it vegan, and hot"]
