@@ -230,7 +230,7 @@ def _is_follow_up(tokens: list[str], content: list[str], *, joined: bool) -> boo
     refers = not words.PRONOUNS.isdisjoint(words.THE_DOCUMENT.sub("", " ".join(tokens)).split())
     if not content:
         # "What is Go?" asks for a thing, however common a word its name is.
-        if tokens[:2] == ["what", "is"] and not refers:
+        if tokens[:2] in (["what", "is"], ["what", "s"]) and not refers:
             return False
         return refers or present.isdisjoint(words.DOCUMENTS | words.PARTS | words.WHOLE)
     # "Does it contain sesame?" names a thing that a passage can be checked for; "how much did it grow?" does not.

@@ -32,7 +32,7 @@ REQUESTS = {
         why? | tell me more | and how much did it grow? | what about the second one? | go on | Why is that?
         Can you elaborate? | how so? | what do you mean? | give me an example | are you sure? | anything else?
         when did that happen? | how does it work? | who is he? | and the others? | explain that in more detail
-        how much does it cost? | and when did it close? | thanks, and the last one?
+        how much does it cost? | and when did it close? | thanks, and the last one? | what is it for?
     """,
     RequestKind.BROAD: """
         tell me about the lentil dahl | list all the allergens | what are all the delivery options? | describe Paris
@@ -67,7 +67,7 @@ REQUESTS = {
         What is the email in this letter? | Name the capital of Texas | Name the boss | name of the process
         How do I get a translation? | Can I get a translation? | Do you translate documents? | Is there a review?
         Where can I get a summary? | What is the email policy about? | email policy | translation
-        How do I make a list?
+        How do I make a list? | what is go? | What is Go? | what is a type? | what's go?
     """,
 }
 CASES = [
