@@ -13,6 +13,7 @@ from textwrap import indent
 from typing import Any, Self, cast
 
 from llama_index.core.base.base_retriever import BaseRetriever
+from llama_index.core.indices.prompt_helper import PromptHelper
 from llama_index.core.llms import LLM, MockLLM
 from llama_index.core.memory import ChatMemoryBuffer
 from llama_index.core.response_synthesizers.context_only import ContextOnly
@@ -85,7 +86,8 @@ def run_chat(args: Namespace) -> int:
 def _build_engine(
     retriever: BaseRetriever, llm: LLM | None, corrector: CorrectivePostprocessor
 ) -> CorrectiveQueryEngine:
-    quoting = None if llm else ContextOnly(llm=MockLLM())
+    # Quotes need not fit a model's window, and the mock's small one would leave a deeper look no room.
+    quoting = None if llm else ContextOnly(llm=MockLLM(), prompt_helper=PromptHelper(context_window=sys.maxsize))
     return CorrectiveQueryEngine.from_args(retriever, llm, quoting, corrector=corrector)
 
 
@@ -272,6 +274,8 @@ class PrintedAnswer:
             return "The documents answer only a part of the question."
         if self.correction.final_verdict is Verdict.AMBIGUOUS:
             return "The evidence is only Ambiguous: it is near the subject, but may not answer the question."
+        if self.correction.final_verdict is Verdict.INCORRECT and not self.correction.shadow:
+            return "The grader found the passages unrelated to the question, so check this answer against them."
         return ""
 
     def note_shadow(self) -> None:

@@ -1,4 +1,5 @@
 import io
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -238,3 +239,43 @@ def test_partly_graded_passages_are_not_called_ungraded(crag, tmp_path, is_found
     run = crag("ask", str(tmp_path / "mixed"), ABSENT, *["--fallback", "suppliers"] * is_found_elsewhere)
     assert "Verdict: partly graded" in run.out
     assert ("Some passages could not be graded" in run.out) is not is_found_elsewhere
+
+
+@pytest.mark.parametrize(
+    ("question", "reply", "caveat", "has_sources"),
+    [
+        (COVERED, "[PARTIAL: reheating]\nThree months.", "The documents answer only a part", True),
+        (COVERED, "[NONE: freezing]\nThe sheets do not say.", "", False),
+        ("Who won the 1998 World Cup?", "\nFrance.", "The grader found the passages unrelated", True),
+    ],
+)
+def test_a_written_answer_says_how_far_it_goes(crag, question, reply, caveat, has_sources):
+    with FakeOpenAI(reply) as server:
+        answer = crag("ask", "meals", question, "--json", "--grader", "local", "--api-base", server.url).json
+    assert answer["answer"].strip() == reply.partition("\n")[2] and answer["caveat"].startswith(caveat)
+    assert (bool(answer["sources"]), answer["refused"]) == (has_sources, not has_sources)
+
+
+def test_a_part_number_is_found_among_600_rows(crag, tmp_path):
+    (folder := tmp_path / "stock").mkdir()
+    kinds = ["valve", "pump", "hose", "gasket", "filter"]
+    rows = [f"QV-{1000 + n * 7919 % 9000},{kinds[n % 5]},{n}.50" for n in range(600)]
+    (folder / "parts.csv").write_text("\n".join(["part,kind,price", *rows]))
+    looks = 0
+    for row, top_k in zip(rows[77::170], [2, 2, 5, 8], strict=True):
+        part, _, price = row.split(",")
+        answer = crag("ask", folder, f"What is the price of part {part}?", "--no-llm", "--json", "--top-k", top_k).json
+        assert any(part in line and price in line for line in answer["answer"].splitlines()), part
+        looks += len(answer["correction"]["looks"])
+    assert looks
+
+
+def test_the_steps_of_a_procedure_are_quoted_in_order(crag, tmp_path):
+    (folder := tmp_path / "manuals").mkdir()
+    steps = ["Unplug it", "Empty the tank", "Add the vinegar", "Run a cycle", "Rinse twice", "Reset the descale light"]
+    care = "Take your time over this, keep a cloth at hand, and make sure that nothing drips on the worktop. " * 3
+    lines = [f"{number}. {step}. {care}" for number, step in enumerate(steps, 1)]
+    (folder / "machine.md").write_text("\n".join(["# Coffee machine", "", "## How to descale it", "", *lines]))
+    answer = crag("ask", folder, "How do I descale the coffee machine and reset its light?", "--no-llm", "--json").json
+    assert len(answer["sources"]) > 1
+    assert re.findall(r"^\d\. ([^.]+)", answer["answer"], re.MULTILINE) == steps

@@ -4,6 +4,7 @@ from llama_index.core.schema import NodeWithScore, TextNode
 from llama_index_crag import Correction, Verdict
 from llama_index_crag.cli.quoting import nodes_to_quote
 from llama_index_crag.correction.record import NodeGrade
+from tests.support.nodes import node
 
 CORRECT, AMBIGUOUS, INCORRECT = Verdict.CORRECT, Verdict.AMBIGUOUS, Verdict.INCORRECT
 HEADER = "| Depot | Vans |\n| --- | --- |\n"
@@ -45,3 +46,10 @@ def test_a_small_folder_is_not_quoted_whole(crag, tmp_path):
         (folder / f"{name}.txt").write_text(text)
     answer = crag("ask", folder, "What is the marketing budget?", "--no-llm", "--json").json
     assert (answer["answer"], [source["file"] for source in answer["sources"]]) == (notes["budget"], ["budget.txt"])
+
+
+def test_the_chunks_of_a_file_go_together_and_in_order():
+    places = [("b", 2), ("a", 1), ("b", 0), ("a", 0)]
+    nodes = tuple(node("Some text.", file_digest=file, chunk=chunk) for file, chunk in places)
+    quoted = nodes_to_quote(Correction("How?", CORRECT, CORRECT, 0.9, nodes=nodes))
+    assert [tuple(each.metadata.values()) for each in quoted] == [("b", 0), ("b", 2), ("a", 0), ("a", 1)]
