@@ -11,7 +11,14 @@ from typing import Any
 from llama_index.core.base.response.schema import AsyncStreamingResponse
 from llama_index.core.llms import LLM
 
-from llama_index_crag import CorrectivePostprocessor, CorrectiveQueryEngine, CragError, correction_of, tenant
+from llama_index_crag import (
+    DEFAULT_REFUSAL,
+    CorrectivePostprocessor,
+    CorrectiveQueryEngine,
+    CragError,
+    correction_of,
+    tenant,
+)
 from llama_index_crag.monitoring import read_log
 from llama_index_crag.stores import Store, StoreError
 
@@ -71,7 +78,8 @@ class Agent:
         nodes = await Nearest(self.documents, asked.top_k).aretrieve(asked.question)
         correction = await self.corrector.acorrect(asked.question, nodes)
         text = "\n\n".join(node.get_content() for node in evidence(correction))
-        text = text or (self.settings.refusal if correction.refused else "Ask a question about the documents.")
+        refusal = self.settings.refusal or DEFAULT_REFUSAL
+        text = text or (refusal if correction.refused else "Ask a question about the documents.")
         if streaming:
             yield text
         yield Answer.of(text, correction)

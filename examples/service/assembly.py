@@ -8,7 +8,7 @@ from llama_index.core.llms import LLM, LLMMetadata
 from llama_index.llms.openai import OpenAI
 from qdrant_client import QdrantClient
 
-from llama_index_crag import CorrectivePostprocessor
+from llama_index_crag import CorrectivePostprocessor, Refiner
 from llama_index_crag.encoder.embedding import LocalEmbedding
 from llama_index_crag.graders import CachedGrader, LocalGrader
 from llama_index_crag.monitoring import Monitor
@@ -53,11 +53,14 @@ def open_agents(config: Config) -> Iterator[list[Agent]]:
         store, grader = SQLiteStore(config.data / "state.db"), CachedGrader(LocalGrader())
         grader.warmup()
         LocalEmbedding().warmup()
+        # Text in doubt costs a generator a few tokens. Were it quoted, a person would take it for the answer.
+        refiner = Refiner() if config.generator else Refiner(unit="block")
         agents = []
         for owner, settings in config.tenants.items():
             log = config.data / "decisions" / f"{owner}.jsonl"
             web = _web(config.tavily, settings, store) if config.tavily else None
-            corrector = CorrectivePostprocessor(grader=grader, fallback=web, monitor=Monitor(log, text=config.log_text))
+            monitor = Monitor(log, text=config.log_text)
+            corrector = CorrectivePostprocessor(grader=grader, fallback=web, refiner=refiner, monitor=monitor)
             llm = _llm(config.generator, settings) if config.generator else None
             documents = Documents(owner, client, turn, config.data / "changes" / f"{owner}.json")
             agents.append(Agent(owner, settings, documents, corrector, llm, store, log))
@@ -86,6 +89,5 @@ def _llm(generator: Generator, settings: Tenant) -> LLM:
         window=generator.context_window,
         timeout=generator.timeout,
         max_retries=0,  # The caller is told whether to retry, and when.
-        system_prompt=f"You are {settings.name}. Answer in {settings.language}. Your tone is {settings.tone}. "
-        "If you are told to reply with an exact sentence, do not translate or reword it.",
+        system_prompt=f"You are {settings.name}. Answer in {settings.language}. Your tone is {settings.tone}.",
     )

@@ -8,8 +8,6 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, ValidationError, model_validator
 
-from llama_index_crag import DEFAULT_REFUSAL
-
 
 def _secret(given: SecretStr) -> SecretStr:
     """`env:NAME` stands for the value of that variable."""
@@ -35,7 +33,7 @@ class Tenant(Section):
     name: Text = "Assistant"
     language: Text = "English"
     tone: Text = "plain"
-    refusal: Text = DEFAULT_REFUSAL
+    refusal: Text | None = None
     daily_questions: int = Field(default=1000, ge=0)
     daily_searches: int = Field(default=100, ge=0)
 

@@ -6,7 +6,7 @@ from typing import Self
 from llama_index.core.schema import NodeWithScore
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from llama_index_crag import Correction, RequestKind, Verdict
+from llama_index_crag import AnswerOutcome, Correction, RequestKind, Verdict
 
 _BLANKS = "\u115f\u1160\u2800\u3164\uffa0"
 """Invisible, though Unicode files them as letters or symbols."""
@@ -83,7 +83,7 @@ class Answer(BaseModel):
             correction.final_verdict is Verdict.CORRECT and not correction.passed_through
         )
         evaluation = Evaluation(
-            has_answer=bool(sources) and settled,
+            has_answer=bool(sources) and settled and correction.outcome is not AnswerOutcome.PARTIAL,
             confidence=max((s.score for s in sources if s.score is not None), default=correction.confidence),
             reason=_reason(correction),
         )
@@ -103,11 +103,23 @@ _VERDICTS = {
 }
 
 
-def _reason(correction: Correction) -> str:
+def _finding(correction: Correction) -> str:
+    if correction.outcome is AnswerOutcome.PARTIAL:
+        return "The evidence answers only a part of the question."
     if correction.passed_through:
         return "The request seeks no single fact, so nothing was graded."
-    which = "Some" if any(grade.verdict for grade in correction.grades) else "The"
-    parts = [f"{which} documents could not be graded." if correction.ungraded else _VERDICTS[correction.verdict]]
+    if correction.ungraded:
+        which = "Some" if any(grade.verdict for grade in correction.grades) else "The"
+        return f"{which} documents could not be graded."
+    if correction.verdict is Verdict.INCORRECT and correction.outcome is AnswerOutcome.DOCUMENTS:
+        return "The retrieved documents seemed unrelated, but the generator found an answer."
+    return _VERDICTS[correction.verdict]
+
+
+def _reason(correction: Correction) -> str:
+    parts = [_finding(correction)]
+    if any(grade.kept for look in correction.looks for grade in look.grades):
+        parts.append("A second search of the documents added evidence.")
     if any(hop.blocked == "budget" for hop in correction.hops):
         parts.append("The web was not searched: today's search budget is spent.")
     elif correction.from_web:

@@ -16,6 +16,8 @@ SETTINGS = {
     "empty": 'daily_searches = 0\nrefusal = "Aucune idée."',
     "frugal": "daily_searches = 1\ndaily_questions = 2",
     "editor": "",
+    "curt": 'daily_searches = 0\nrefusal = "Aucune idée."',
+    "chatty": "daily_searches = 0",
     **dict.fromkeys(CROWD, ""),
 }
 TOKENS = {owner: f"secret-token-of-{owner}" for owner in SETTINGS}
@@ -24,7 +26,7 @@ both = pytest.mark.parametrize("stream", [False, True])
 
 
 def echo(request):
-    return re.search(r"<context>(.*)</context>", request.prompt, re.S)[1].strip()
+    return re.search(r"-{21}\n(.*)\n-{21}", request.prompt, re.S)[1].strip()
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +75,40 @@ def test_a_tenant_without_documents_gets_its_own_refusal_and_no_generator(servic
     answer = service.answer("empty", COST, stream)
     assert (answer["answer"], answer["sources"], len(openai.requests)) == ("Aucune idée.", [], before)
     assert not answer["retrieval_evaluation"]["has_answer"]
+
+
+@both
+@pytest.mark.parametrize(
+    ("owner", "reply", "shown", "sources", "reason"),
+    [
+        ("curt", "[PARTIAL: express]\n£4.50. I found nothing on express.", None, 1, "only a part of the question"),
+        ("chatty", "[NONE: express]\nI found nothing on express.", None, 0, "The generator found no answer"),
+        ("curt", "[NONE: express]\nI found nothing on express.", "Aucune idée.", 0, "The generator found no answer"),
+    ],
+)
+def test_an_answer_with_a_gap_says_so(service, openai, stream, owner, reply, shown, sources, reason):
+    service.add(owner, "delivery.md", "Delivery costs £4.50.")
+    openai.reply = reply
+    answer = service.answer(owner, COST, stream)
+    assert (answer["answer"], len(answer["sources"])) == (shown or reply.partition("\n")[2], sources)
+    assert reason in answer["retrieval_evaluation"]["reason"] and not answer["retrieval_evaluation"]["has_answer"]
+
+
+def test_what_the_generator_misses_is_sought_in_the_tenants_documents(service, openai):
+    service.add("chatty", "delivery.md", "Delivery costs £4.50.")
+    route = "documents/" + service.add("chatty", "hours.md", "The depot closes at six.")["document_id"]
+    openai.reply = lambda request: "Yes." if "at six" in request.prompt else "[PARTIAL: When does the depot close?]"
+    answer = service.answer("chatty", COST, top_k=1)
+    service.send("chatty", route, "DELETE")
+    assert [source["file_name"] for source in answer["sources"]] == ["delivery.md", "hours.md"]
+    assert "A second search of the documents" in answer["retrieval_evaluation"]["reason"]
+
+
+def test_an_answer_from_documents_that_seemed_unrelated_is_given_but_not_vouched_for(service):
+    service.add("curt", "delivery.md", "Delivery costs £4.50.")
+    answer = service.answer("curt", CAPITAL)
+    assert "£4.50" in answer["answer"] and not answer["retrieval_evaluation"]["has_answer"]
+    assert answer["retrieval_evaluation"]["reason"].startswith("The retrieved documents seemed unrelated")
 
 
 def test_a_document_replaces_its_namesake_and_top_k_is_obeyed(service):
@@ -130,6 +166,13 @@ def test_a_generator_failure_says_whether_to_retry(service, openai, stream, faul
     assert (reply.status_code, reply.headers.get("Retry-After")) == (503 if wait else 502, wait)
     assert reply.json()["error"]["retryable"] is bool(wait)
     assert KEY not in reply.text and len(openai.requests) == before + 1
+
+
+@both
+def test_a_tenants_own_refusal_does_not_hide_an_empty_reply(service, openai, stream):
+    service.add("curt", "delivery.md", "Delivery costs £4.50.")
+    openai.reply = ""
+    assert service.ask("curt", COST, stream).status_code == 502
 
 
 @pytest.mark.parametrize(
@@ -218,11 +261,11 @@ def test_a_blank_document_is_called_blank(service, text):
 
 
 def test_only_its_owner_deletes_a_document(service):
-    route = "documents/" + service.add("editor", "parking.md", "Parking costs £7.")["document_id"]
+    route = "documents/" + service.add("editor", "parking.md", "Parking costs £8.")["document_id"]
     assert [service.send(owner, route, "DELETE").status_code for owner in ("acme", "empty")] == [404, 404]
-    assert "£7" in service.answer("editor", "How much does parking cost?")["answer"]
+    assert "£8" in service.answer("editor", "How much does parking cost?")["answer"]
     assert [service.send("editor", route, "DELETE").status_code for _ in range(2)] == [204, 404]
-    assert "£7" not in service.answer("editor", "How much does parking cost?")["answer"]
+    assert "£8" not in service.answer("editor", "How much does parking cost?")["answer"]
 
 
 @both

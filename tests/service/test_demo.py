@@ -10,6 +10,7 @@ def test_the_command_alone_quotes_answers_on_loopback_and_keeps_nothing(tmp_path
         for stream in (False, True):
             answer = service.answer("meals", QUESTION, stream)
             assert "£4.50" in answer["answer"] and answer["sources"][0]["file_name"] == "delivery.txt"
+            assert "lentil" not in answer["answer"].lower()
         assert service.answer("meals", "Who won the 1998 World Cup?")["answer"] == DEFAULT_REFUSAL
         assert "£4.50" not in service.answer("suppliers", QUESTION)["answer"]
         assert service.answer("meals", "hi")["sources"] == []
