@@ -22,7 +22,7 @@ from llama_index.core.query_engine import RetrieverQueryEngine
 from llama_index.core.schema import MetadataMode
 from model_cache import add_cache_argument
 from replay import Recording, Replayed
-from suites import CaseRetriever, arguments, nodes_of, percent, print_table
+from suites import CaseRetriever, arguments, nodes_of, percent, print_table, read_suite
 
 from llama_index_crag import CorrectiveQueryEngine, correction_of
 from llama_index_crag.encoder.embedding import LocalEmbedding
@@ -31,6 +31,7 @@ from llama_index_crag.encoder.model import TokenizedText, relevance
 from llama_index_crag.encoder.spec import CROSS_ENCODER, ModelSpec
 
 PLAIN, OURS, TOP_5, RERANKER = "plain", "ours", "plain, top 5", "reranker"
+INDEX_SUITES = ("emanual", "handbook", "reference", "tatqa", "techqa")
 CUT_OFFS = range(-12, 7)
 JUDGE = """Two assistants answered a question from an organisation's documents. Which answer serves the user better?
 
@@ -72,16 +73,16 @@ class Answer(NamedTuple):
     outcome: str | None
 
 
-def choose_questions(paths, fixed, indexed):
-    """A seeded sample of each suite."""
-    for path in paths:
-        cases = [json.loads(line) for line in path.read_text(encoding="utf-8-sig").split("\n") if line.strip()]
+def choose_questions(folder, fixed, indexed):
+    """A seeded sample. `fixed` and `indexed` say how many questions of that kind each suite gives."""
+    for suite in sorted({*fixed, *indexed}):
+        cases = read_suite(folder, suite)
         shuffled = random.Random(0).sample(cases, len(cases))
-        yield from (Question("fixed", path.stem, case) for case in shuffled[:fixed])
-        if marked := [case for case in shuffled if case["answerable"] and evidence_of(case)][: indexed(path.stem)]:
+        yield from (Question("fixed", suite, case) for case in shuffled[: fixed.get(suite, 0)])
+        if marked := [case for case in shuffled if case["answerable"] and evidence_of(case)][: indexed.get(suite, 0)]:
             passages = {passage["text"]: passage for case in cases for passage in case["passages"]}.values()
             index = VectorStoreIndex([each.node for each in nodes_of(passages)], embed_model=LocalEmbedding())
-            yield from (Question("index", path.stem, case, index) for case in marked)
+            yield from (Question("index", suite, case, index) for case in marked)
 
 
 def evidence_of(case):
@@ -197,16 +198,15 @@ def main():
     parser = arguments(__doc__, limit=16)
     parser.add_argument("folder", type=Path, help="where prompts are written and replies are read")
     parser.add_argument("--indexed", type=int, default=40, help="questions for the index of each suite (default: 40)")
-    parser.add_argument("--index-suites", nargs="*", default=["emanual", "handbook", "reference", "tatqa", "techqa"])
-    parser.add_argument("--suites", nargs="*", help="by default, all in the folder")
+    parser.add_argument("--index-suites", nargs="*", default=INDEX_SUITES)
+    parser.add_argument("--fixed-suites", nargs="*", help="by default, all in the folder")
     parser.add_argument("--model", help="a chat model of the Hugging Face Hub to answer with; the peers are left out")
     parser.add_argument("--worse", action="store_true", help="print each pair in which our answer is worse")
     add_cache_argument(parser)
     args = parser.parse_args()
-    paths = [path for path in sorted(args.data.glob("*.jsonl")) if not args.suites or path.stem in args.suites]
-    if not paths:
-        parser.error(f"{args.data} holds no such suite")
-    questions = list(choose_questions(paths, args.limit, lambda suite: args.indexed * (suite in args.index_suites)))
+    suites = args.fixed_suites or [path.stem for path in args.data.glob("*.jsonl")]
+    counts = dict.fromkeys(suites, args.limit), dict.fromkeys(args.index_suites, args.indexed)
+    questions = list(choose_questions(args.data, *counts))
     recording = Recording(args.folder)
     generate = args.model and (lambda messages: local_model(args.model)(messages))
     rows = compare(questions, recording, generate=generate, with_peers=not args.model)

@@ -11,8 +11,9 @@ from llama_index_crag.text.clean import THINKING_CLOSES, clean_question, is_stil
 
 GAP_RULE = (
     "If the context does not hold the whole answer, open your reply with one line, [PARTIAL: a search query for what "
-    "is missing] or [NONE: a search query for what is missing]. The user does not see that line. Then reply as you "
-    "otherwise would, in the user's language: give what the context does say, and say what you could not find."
+    "is missing] or [NONE: a search query for what is missing]. The user does not see that line, and it changes "
+    "nothing else. Then reply in the user's language, as fully and helpfully as you otherwise would: give all that the "
+    "context says or implies on the matter, say what you could not find, and suggest a next step."
 )
 """What the engines add to LlamaIndex's stock prompts, so that the generator says when its context falls short.
 

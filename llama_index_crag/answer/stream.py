@@ -79,6 +79,9 @@ class _Draft:
             await self._read_token()
         return self._waiting.popleft() if self._waiting else None
 
+    def discard(self) -> None:
+        self._waiting.clear()
+
     async def _read_token(self) -> None:
         token = await self._read()
         self._has_ended = token is None
@@ -156,7 +159,10 @@ class _FollowedStream:
                 self._metadata.clear()
                 self._metadata.update(further.metadata or {})
         if gap and gap.is_total and owner.exact_refusal is not None:
-            self._draft = _Draft(Response(owner.exact_refusal), owner.start_reply())
+            if self._draft.reply.is_blank:  # `finish_stream` then warns of it, and gives the refusal.
+                self._draft.discard()
+            else:
+                self._draft = _Draft(Response(owner.exact_refusal), owner.start_reply())
 
     async def _in_callers_context(self, work: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:
         if self._is_async:

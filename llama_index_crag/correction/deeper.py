@@ -164,7 +164,10 @@ def _cut_to(budget: int, query: str, graded: Graded, kept: Kept) -> Kept:
 
 
 def _rank_pieces(query: str, candidates: dict[Graded, Candidate]) -> list[tuple[Graded, Piece]]:
-    """By their node's rank, their keywords, their grades, and whether they go on from the evidence."""
+    """By their node's rank, their keywords, their grades, and whether they go on from the evidence.
+
+    The best piece that is graded Correct comes first, whatever the other rankings say.
+    """
     pieces = [(graded, piece) for graded in candidates for piece in pieces_of(graded.passage)]
     places = range(len(pieces))
     texts = (f"{g.passage.title}\n{g.text[slice(*g.passage.extent(piece.strips))]}" for g, piece in pieces)
@@ -172,7 +175,9 @@ def _rank_pieces(query: str, candidates: dict[Graded, Candidate]) -> list[tuple[
     by_grade = sorted((at for at in places if pieces[at][0].verdict), key=lambda at: _worth(*pieces[at]), reverse=True)
     by_side = [at for side in (1, -1) for at in places if _is_at_seam(*pieces[at], side, candidates[pieces[at][0]])]
     scores = fuse(by_keywords, by_grade, by_side, by_side)
-    return [pieces[at] for at in sorted(places, key=lambda at: -scores.get(at, 0) - candidates[pieces[at][0]].score)]
+    order = sorted(places, key=lambda at: -scores.get(at, 0) - candidates[pieces[at][0]].score)
+    answer = [at for at in by_grade if pieces[at][0].verdict is Verdict.CORRECT][:1]
+    return [pieces[at] for at in dict.fromkeys([*answer, *order])]
 
 
 def _worth(graded: Graded, piece: Piece) -> tuple[bool, float, float]:

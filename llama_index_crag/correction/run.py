@@ -176,7 +176,7 @@ class Graded:
     @property
     def missed(self) -> bool:
         """Whether it could not be graded. An image without a caption has nothing to grade."""
-        return self.verdict is None and bool(self.text.strip())
+        return self.verdict is None and (bool(self.text.strip()) or not is_media(self.node))
 
     @property
     def is_irrelevant_image(self) -> bool:

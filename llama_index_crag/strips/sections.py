@@ -19,7 +19,9 @@ def strips_in_doubt(
 ) -> dict[int, set[int]]:
     """By passage, the strips that there is no good reason to drop. `best` are those that bear on the question most."""
     blocks = {(at, block): _labels(passages[at], block) for at in worth for block in blocks_of(passages[at])}
-    answer = {label for at, strips in best.items() for i in strips for label in _labels(passages[at], [i])}
+    openings = [(at, block.start) for at, block in blocks if not set(block).isdisjoint(best[at])]
+    places = [*openings, *((at, i) for at, strips in best.items() for i in strips)]
+    answer = {label for at, i in places for label in _labels(passages[at], [i])}
     ties = {label for label in answer if sum(label in labels for labels in blocks.values()) <= _MOST_TIED}
     staying = {at: _sections_of(passages[at], best[at]) for at in worth}
     for (at, block), labels in blocks.items():
