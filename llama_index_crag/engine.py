@@ -18,7 +18,7 @@ from llama_index.core.response_synthesizers import BaseSynthesizer, get_response
 from llama_index.core.schema import NodeWithScore, QueryBundle
 
 from llama_index_crag.answer.check import CheckAnswer, read_check_option
-from llama_index_crag.answer.prompts import has_generator, tokens_for_context
+from llama_index_crag.answer.prompts import has_generator, room_in
 from llama_index_crag.answer.refusal import DEFAULT_REFUSAL as DEFAULT_REFUSAL
 from llama_index_crag.answer.respond import Answering, with_streaming
 from llama_index_crag.correction.notes import RetrievedEvidence, corrections_of
@@ -81,7 +81,8 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
 
     **A stream** holds its tokens back until it is known whether a gap line opens it. That usually lasts a word or two,
     plus the whole of an opening thinking block. Read `source_nodes` after the first token, since a further search
-    changes them. `Correction.outcome` is known once the stream has ended.
+    changes them. If a deeper look could run a postprocessor or a retriever of your own, `query` itself waits for the
+    opening, so that your code runs on the caller's thread. `Correction.outcome` is known once the stream has ended.
 
     Args:
         retriever: Finds the nodes to grade.
@@ -322,10 +323,11 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
         try:
             if not begun.shadow:
                 begun.parts.limits.check_question(query.query_str)
-            if self._look_deeper and not begun.shadow:
-                room = tokens_for_context(self._response_synthesizer)
-                begun.index = OwnIndex(self.retriever, self._postprocess, query, room)
-                await begun.index.embed_question(begun.calls)
+            if self._look_deeper and not begun.shadow and not self.corrector.is_overridden:
+                is_stock = type(self) is CorrectiveQueryEngine and not self._node_postprocessors
+                postprocess = None if is_stock else self._postprocess
+                begun.index = OwnIndex(self.retriever, postprocess, query, room_in(self._response_synthesizer))
+                query = await begun.index.question_to_retrieve(begun.calls)
             nodes = await begun.calls.either(super().retrieve, super().aretrieve, query)
             return await self.corrector.correct_for_engine(begun, query.query_str, nodes)
         except BaseException as error:

@@ -286,7 +286,7 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
         """Like `correct_many`, for async code."""
         return await self._correct_many(AWAITING, pairs, workers, show_progress)
 
-    # These four serve the engines and tuning. They are no part of the supported API.
+    # These serve the engines and tuning. They are no part of the supported API.
 
     @property
     def parts(self) -> Parts:
@@ -295,6 +295,12 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
     @property
     def reporter(self) -> Reporter:
         return self._reporter
+
+    @property
+    def is_overridden(self) -> bool:
+        """Whether a subclass has a `correct` of its own. It may withhold nodes, and would not see those of a look."""
+        own = CorrectivePostprocessor
+        return (type(self).correct, type(self).acorrect) != (own.correct, own.acorrect)
 
     def start_run(self, calls: Calls, callbacks: CallbackManager | None = None) -> Run:
         """Whoever starts a run reports it to the monitor, once it is over."""
@@ -314,7 +320,6 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
                 run.calls = begun.calls
                 return run
         begun.resume(correction)
-        begun.index = None  # The subclass may have taken nodes away, and would not see what a later look adds.
         begun.shadowing = call.corrected[-1][0].shadowing if call.corrected else None
         return begun
 

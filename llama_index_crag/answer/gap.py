@@ -17,8 +17,8 @@ GAP_RULE = (
 )
 """What the engines add to LlamaIndex's stock prompts, so that the generator says when its context falls short.
 
-A template of your own is used as it is. Put this text into it, or into the LLM's system prompt, and the engine searches
-for what the generator finds missing, and knows how each question ended. The text holds no braces.
+A template of your own is used as it is. Put this text into it, and the engine searches for what the generator finds
+missing, and knows how each question ended. Only this package's engines hide the line. The text holds no braces.
 """
 GAP_RULE_FOR_REFINING = GAP_RULE.replace("the context does not hold", "the original answer and the context lack")
 """A later chunk of context need not answer by itself."""
@@ -34,7 +34,12 @@ _BRACKETED = (
     rf"|(?:\*\*)?\[(?P<kind>PARTIAL|NONE)[:：]{_QUERY}\]?{_END}"
 )
 _LINE = regex.compile(_BRACKETED)
-_LINE_IF_ASKED_FOR = regex.compile(rf"{_BRACKETED}|{_OPENING}(?P<kind>PARTIAL|NONE)\**[:：](?P<query>[^\n]*+){_END}")
+# Without its brackets, with others, or with its word translated.
+_GARBLED = (
+    rf"{_OPENING}(?P<garbled>)(?:[(【]?(?P<kind>PARTIAL|NONE)\**[:：](?P<query>[^\n]*+)"
+    rf"|[\[【](?P<kind>[\p{{Lu}}\p{{Lo}}]{{2,20}}+)[:：](?P<query>[^\]】\n]*+)[\]】]){_END}"
+)
+_LINE_IF_ASKED_FOR = regex.compile(f"{_BRACKETED}|{_GARBLED}")
 
 
 @dataclass(frozen=True)
@@ -44,13 +49,19 @@ class Gap:
     is_total: bool
     query: str = ""
     is_garbled: bool = False
-    """Whether the line was all of the reply. Small models write their answer into it, or stop after it."""
+    """Whether the line is not as asked for, so that it may hold a part of the answer, as with small models."""
+    is_wordless: bool = False
+    """Whether the reply has nothing to show."""
+
+    def is_worse_than(self, earlier: "Gap") -> bool:
+        """Whether an answer with this gap would tell the user less than one with the earlier gap."""
+        return (self.is_total and not earlier.is_total) or (self.is_wordless and not earlier.is_wordless)
 
 
 class GapLines:
     """Finds and hides the gap lines of one reply, which may arrive a token at a time.
 
-    Without brackets a line counts only if it was asked for. To another prompt, "NONE: no faults" may be the answer.
+    A garbled line counts only if it was asked for. To another prompt, "NONE: no faults" may be the answer.
     """
 
     def __init__(self, *, were_asked_for: bool) -> None:
@@ -62,8 +73,13 @@ class GapLines:
         """What the line that opens this reply says, if it has one. Thinking may come before it."""
         if (line := self._pattern.match(without_thinking(reply).lstrip())) is None:
             return None
-        query = one_line(clean_question(line["query"])).replace(_PLACEHOLDER, "").strip("*\"' ")
-        return Gap(line["kind"].upper() == "NONE", query[:_LONGEST_QUERY])
+        is_garbled = line.groupdict().get("garbled") is not None
+        return Gap(line["kind"].upper() == "NONE", _query_of(line), is_garbled)
+
+    def misplaced(self, reply: str) -> Gap | None:
+        """What a line further down says. The text before it may answer, so the gap is taken for a partial one."""
+        line = _LINE.search(without_thinking(reply))
+        return None if line is None else Gap(is_total=False, query=_query_of(line))
 
     @property
     def may_still_open(self) -> bool:
@@ -85,3 +101,7 @@ class GapLines:
         shown.append(self.reply[self._settled :])
         self._settled = len(self.reply)
         return "".join(shown)
+
+
+def _query_of(line: regex.Match[str]) -> str:
+    return one_line(clean_question(line["query"])).replace(_PLACEHOLDER, "").strip("*\"' ")[:_LONGEST_QUERY]

@@ -64,10 +64,14 @@ class Reply:
     def gap(self) -> Gap | None:
         """What the reply says is missing. One that has nothing to show answers nothing, whatever its line says."""
         parts = filter(str.strip, _ACCUMULATED.split(self._lines.reply)[::2])
-        found = [self._lines.opening(part) or read_refusal(part, self._refusals) for part in parts]
+        found = list(map(self._gap_of, parts))
         gaps = [gap for gap in found if gap]
         if len(gaps) < len(found) and not self.is_empty:
             return None
         query = next((gap.query for gap in gaps if gap.query), "")
         is_total = self.is_empty or all(gap.is_total for gap in gaps)
-        return Gap(is_total, query, is_garbled=self.is_empty and bool(gaps))
+        is_garbled = any(self.is_empty or gap.is_garbled for gap in gaps)
+        return Gap(is_total, query, is_garbled, is_wordless=self.is_empty)
+
+    def _gap_of(self, answer: str) -> Gap | None:
+        return self._lines.opening(answer) or read_refusal(answer, self._refusals) or self._lines.misplaced(answer)

@@ -100,6 +100,7 @@ class Answering:
     """Carries the record in a response that may have no evidence node."""
     _asked: BaseSynthesizer | None = None
     """The synthesizer as it was last asked, with its rules. It is None until the generator has been called."""
+    _answers: int = 0
     _wants_gap_line: bool = True
     _earlier_notes: list[dict[str, Any]] = field(default_factory=list)
     """Those of evidence that has since been recomposed. An answer that stands still lists its nodes."""
@@ -125,7 +126,9 @@ class Answering:
             raise
         if isinstance(response, Stream):
             write_record(run.record(), self._lone_note, *self._earlier_notes)
-            follow_stream(response, self)
+            # The user's own code may tell who is asking by its thread, which a stream's reader need not share.
+            needs_this_thread = run.calls is not AWAITING and run.index is not None and run.index.runs_users_code
+            await follow_stream(response, self, choose_now=needs_this_thread)
         else:
             self.publish(str(response) if self.reporter.monitor.listening else None)
         return response
@@ -133,13 +136,12 @@ class Answering:
     # Answering again after a gap. For a stream, its wrapper takes these steps before the user sees a token.
 
     async def _answer_filling_gaps(self) -> _Answer:
-        answer = self._read(await self._generate())
-        while answer.gap and (response := await self.answer_again(answer.gap)):
-            further = self._read(response)
-            if further.gap and further.gap.is_total and not answer.gap.is_total:
-                break
-            answer = further
-        return answer
+        best = last = self._read(await self._generate())
+        while last.gap and (response := await self.answer_again(last.gap)):
+            last = self._read(response)
+            if not (last.gap and best.gap and last.gap.is_worse_than(best.gap)):
+                best = last
+        return best
 
     @property
     def may_answer_again(self) -> bool:
@@ -152,12 +154,12 @@ class Answering:
     async def answer_again(self, gap: Gap) -> RESPONSE_TYPE | None:
         """Search for what is missing, and answer once more. None if the last answer stands.
 
-        A generator that garbles the gap line is asked again in any case, as plain RAG would ask it.
+        A generator that garbles its first gap line is asked again in any case, as plain RAG would ask it.
         """
-        is_confused = gap.is_garbled and self._has_added_gap_rule
+        is_confused = gap.is_garbled and self._has_added_gap_rule and self._answers == 1
         if not await self._add_evidence(gap) and not is_confused:
             return None
-        self._wants_gap_line &= not is_confused
+        self._wants_gap_line &= not gap.is_garbled
         try:
             return await self._generate()
         except Exception as error:
@@ -228,14 +230,15 @@ class Answering:
             if run.shadow or self._refusal_text not in str(error):
                 raise
             response = self._refuse()
-        self._asked = asked
+        self._asked, self._answers = asked, self._answers + 1
         if not nodes:
             response.metadata = {**(response.metadata or {}), KEY: self._lone_note}
         return response
 
     def start_reply(self) -> Reply:
         has_gap_rule = self._asked is not None and asks_for_gap_line(self._asked)
-        return Reply((self._refusal_text, DEFAULT_REFUSAL), has_gap_rule=has_gap_rule, is_verbatim=self.run.shadow)
+        is_verbatim = self.run.shadow and not has_gap_rule
+        return Reply((self._refusal_text, DEFAULT_REFUSAL), has_gap_rule=has_gap_rule, is_verbatim=is_verbatim)
 
     def _whole_reply(self, text: str) -> Reply:
         reply = self.start_reply()
@@ -258,10 +261,12 @@ class Answering:
         if not text and not has_generator(self.synthesizer):
             return _Answer(response)
         if run.shadow:
-            return _Answer(response, None, _claims_in(self._whole_reply(text)))
+            reply = self._whole_reply(text)
+            response.response = response.response and reply.text
+            return _Answer(response, None, _claims_in(reply))
         if text == EMPTY or not text.strip():
-            run.warnings.append(NO_ANSWER)
-            return _Answer(self._refuse(), Gap(is_total=True))
+            run.warnings.append(NO_ANSWER if self._answers == 1 else "The second answer was empty.")
+            return _Answer(self._refuse(), Gap(is_total=True, is_wordless=True))
         if text.startswith("Response 1: "):  # The "accumulate" modes answer from each node alone.
             text = with_each_answer(text, self._refusal_if_empty)
         reply = self._whole_reply(text)

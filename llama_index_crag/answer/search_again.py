@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from llama_index_crag.answer.gap import Gap
-from llama_index_crag.correction.deeper import look_deeper_after_gap, may_look_deeper
+from llama_index_crag.correction.deeper import has_room, look_deeper_after_gap, may_look_deeper
 from llama_index_crag.correction.grade import admit, judge
 from llama_index_crag.correction.notes import tell_generator
 from llama_index_crag.correction.refine import Strips, recompose_evidence, refine
@@ -55,12 +55,15 @@ async def search_after_gap(run: Run, gap: Gap, *, start_afresh: bool) -> bool:
 
 
 def _evidence_that_stays(run: Run, gap: Gap) -> dict[Graded, Kept]:
-    """What a deeper look added in vain makes room. So does an Incorrect retrieval, now that an LLM has agreed."""
+    """An Incorrect retrieval goes, now that an LLM has agreed. What a look added in vain goes if its room is needed."""
     if not gap.is_total or gap.is_garbled:
         return dict(run.chosen)
-    in_vain = {graded for _, candidates in run.looks for graded in candidates}
-    in_vain.update(run.local if run.judgement.verdict is Verdict.INCORRECT else ())
-    return {graded: kept for graded, kept in run.chosen.items() if graded not in in_vain}
+    discarded = run.local if run.judgement.verdict is Verdict.INCORRECT else []
+    staying = {graded: kept for graded, kept in run.chosen.items() if graded not in discarded}
+    if has_room(run, staying):
+        return staying
+    added = {graded for _, candidates in run.looks for graded in candidates}
+    return {graded: kept for graded, kept in staying.items() if graded not in added}
 
 
 def _may_look_deeper(run: Run) -> bool:

@@ -45,8 +45,11 @@ class StreamOwner(Protocol):
         """Called once, however the stream ends."""
 
 
-def follow_stream(response: Stream, owner: StreamOwner) -> None:
-    """Replace the response's tokens with those that the user is to see."""
+async def follow_stream(response: Stream, owner: StreamOwner, *, choose_now: bool) -> None:
+    """Replace the response's tokens with those that the user is to see.
+
+    With `choose_now`, any further search is made before this returns, and not when the first token is asked for.
+    """
     stream = _FollowedStream(response, owner)
     if isinstance(response, StreamingResponse):
         response.response_gen = stream.tokens()
@@ -54,6 +57,8 @@ def follow_stream(response: Stream, owner: StreamOwner) -> None:
         response.response_gen = stream.async_tokens()
     # A generator that was never started runs none of its code when it is dropped.
     weakref.finalize(response.response_gen, stream.end, ABANDONED)
+    if choose_now:
+        await stream.choose_answer()
 
 
 def name_failure(error: BaseException) -> str:
@@ -99,6 +104,7 @@ class _FollowedStream:
         self._is_holding = owner.may_answer_again or owner.exact_refusal is not None
         self._is_finished, self._is_published = False, False
         self._shown: list[str] = []
+        self._failure: Exception | None = None
         # The stream may be read, or dropped, outside the caller's context, which names the tenant.
         self._context = copy_context()
 
@@ -125,10 +131,19 @@ class _FollowedStream:
             self.end(name_failure(error))
             raise
 
-    async def _next_token(self) -> str | None:
+    async def choose_answer(self) -> None:
+        """Does its work once. An error waits for the reader, as in a stock stream."""
         if self._is_holding:
             self._is_holding = False
-            await self._choose_answer()
+            try:
+                await self._choose_answer()
+            except Exception as error:
+                self._failure = error
+
+    async def _next_token(self) -> str | None:
+        await self.choose_answer()
+        if self._failure:
+            raise self._failure
         if self._is_finished:
             return None
         if (token := await self._draft.next_token()) is not None:
@@ -143,16 +158,17 @@ class _FollowedStream:
     async def _choose_answer(self) -> None:
         """Before anything is shown: after a gap, change to a further answer, or else to the user's own refusal."""
         owner, gap = self._owner, await self._draft.read_opening()
-        while gap and (further := await self._in_callers_context(owner.answer_again, gap)):
+        last_gap = gap
+        while last_gap and (further := await self._in_callers_context(owner.answer_again, last_gap)):
             draft = _Draft(further, owner.start_reply())
             try:
-                new_gap = await draft.read_opening()
+                last_gap = await draft.read_opening()
             except Exception as error:
                 owner.let_last_answer_stand(error)
                 break
-            if new_gap and new_gap.is_total and not gap.is_total:
-                break
-            self._draft, gap = draft, new_gap
+            if last_gap and gap and last_gap.is_worse_than(gap):
+                continue
+            self._draft, gap = draft, last_gap
             # In place, since a chat response or a tool's output may share them.
             self._source_nodes[:] = further.source_nodes
             if self._metadata is not None:

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 from llama_index.core.schema import MetadataMode, NodeWithScore
 
 from llama_index_crag.correction.grade import admit, grade, has_grader_failed
+from llama_index_crag.correction.notes import tell_generator
 from llama_index_crag.correction.record import Hop, Outcome
 from llama_index_crag.correction.refine import Strips
 from llama_index_crag.correction.run import Graded, Run, traced
@@ -72,7 +74,7 @@ def _is_promising(graded: Graded) -> bool:
 async def _look(
     run: Run, index: OwnIndex, query: str, staying: Strips, *, after_gap: bool
 ) -> tuple[dict[Graded, Candidate], Strips]:
-    budget, left = _budget(run, index, staying, after_gap=after_gap), time_left()
+    budget, left = min(_allowance(run) * (2 if after_gap else 1), _room(run, index, staying)), time_left()
     if budget < _LEAST_ROOM or (left is not None and left <= 0):
         return {}, {}
     hop = Hop(INDEX, query, Outcome.NOTHING, after_refusal=after_gap)
@@ -89,17 +91,30 @@ async def _look(
     # A grader that could not read the question may still read the generator's query.
     if graded and (query or not has_grader_failed(run.local)):
         graded = await grade(run, graded, "grade candidates", question=query)
+    if index.needs_other_words:  # Its results may be computed, as a bare sum is, and mean nothing without their query.
+        for each in graded:
+            tell_generator(each.node, "found_for", query)
     run.looks.append((replace(hop, outcome=outcome_of(graded)), graded))
     candidates = {g: c for g, c in zip(graded, shortlist.values(), strict=True) if _may_be_added(run, g, c)}
-    return candidates, await run.calls.compute(_best_pieces, run, query or run.question, candidates, staying, budget)
+    best = await run.calls.compute(_best_pieces, run, query or run.question, candidates, staying, budget)
+    return candidates, dict(islice(best.items(), index.room.nodes))
 
 
-def _budget(run: Run, index: OwnIndex, staying: Strips, *, after_gap: bool) -> int:
-    """In tokens. It never makes the generator need a further call for the same answer."""
+def has_room(run: Run, staying: Strips) -> bool:
+    """Whether the generator's window has room for as much again as a first look may add."""
+    return run.index is None or _room(run, run.index, staying) >= _allowance(run)
+
+
+def _allowance(run: Run) -> int:
     retrieved = sum(count_tokens(graded.text[: 10 * _MOST_TOKENS]) for graded in run.local)
-    wanted = min(max(retrieved, _LEAST_TOKENS), _MOST_TOKENS) * (2 if after_gap else 1)
-    used = count_tokens(run.asked) + sum(_tokens_of(graded, kept) for graded, kept in staying.items())
-    return min(wanted, index.room - used)
+    return min(max(retrieved, _LEAST_TOKENS), _MOST_TOKENS)
+
+
+def _room(run: Run, index: OwnIndex, staying: Strips) -> int:
+    """The tokens that can be added before the generator needs a further call for the same answer."""
+    return (
+        index.room.tokens - count_tokens(run.asked) - sum(_tokens_of(graded, kept) for graded, kept in staying.items())
+    )
 
 
 def _tokens_of(graded: Graded, kept: Kept) -> int:

@@ -16,7 +16,7 @@ from llama_index.core.indices.vector_store.retrievers import VectorIndexRetrieve
 from llama_index.core.schema import IndexNode, NodeRelationship, NodeWithScore, QueryBundle
 from llama_index.core.vector_stores import SimpleVectorStore
 
-from llama_index_crag.runtime.calls import Calls, run_in_thread
+from llama_index_crag.runtime.calls import AWAITING, Calls, run_in_thread
 from llama_index_crag.runtime.nodes import copy_of
 from llama_index_crag.sources.keywords import NodeKeywords, keywords_of_corpus
 
@@ -54,48 +54,76 @@ class Candidate:
     side: int = 0
 
 
+@dataclass(frozen=True)
+class Room:
+    """The tokens of question and evidence that fit into one call of the generator, and the nodes to add at most."""
+
+    tokens: int
+    nodes: int | None = None
+
+
 class OwnIndex:
-    """The user's index, as one query may search it.
+    """The user's index, as one query may search it. `postprocess` runs the engine's postprocessors, if it has any."""
 
-    Args:
-        postprocess: Runs the engine's postprocessors.
-        room: The tokens of question and evidence that fit into one call of the generator.
-    """
-
-    def __init__(self, retriever: BaseRetriever, postprocess: Postprocess, question: QueryBundle, room: int) -> None:
-        self._retriever, self._postprocess, self._question, self.room = retriever, postprocess, question, room
+    def __init__(
+        self, retriever: BaseRetriever, postprocess: Postprocess | None, question: QueryBundle, room: Room
+    ) -> None:
+        # A copy keeps the filters that it has now, in case the app gives it others for its next user.
+        self._retriever = copy(retriever) if can_go_deeper(retriever) else retriever
+        self._postprocess, self._question, self.room = postprocess, question, room
         self._ranking: list[NodeWithScore] | None = None
+
+    @property
+    def runs_users_code(self) -> bool:
+        return self._postprocess is not None or self.needs_other_words
 
     @property
     def needs_other_words(self) -> bool:
         """Whether all that can be done is to ask the retriever again."""
         return not can_go_deeper(self._retriever)
 
-    async def embed_question(self, calls: Calls) -> None:
-        """Do so before the first retrieval, which when it is async would not keep the embedding."""
-        await self._embed(calls, self._question)
+    async def question_to_retrieve(self, calls: Calls) -> QueryBundle:
+        """The question, such that the first retrieval and a look share one embedding.
+
+        A sync retrieval leaves its embedding in the bundle. An async one does not, and other retrievers, nested or
+        beside this one, rely on that.
+        """
+        if calls is AWAITING and can_go_deeper(self._retriever) and not self._retriever.object_map:
+            self._question = copy(self._question)
+            await self._embed(calls, self._question)
+        return self._question
 
     async def candidates(self, calls: Calls, query: str, evidence: Sequence[NodeWithScore]) -> list[Candidate]:
         """The best candidates for the question and for `query`, if there is one, and the neighbours of `evidence`.
 
         They include the nodes that were retrieved at first, since a postprocessor may judge one node by the others.
         """
-        asked, retriever = self._reworded(query) if query else self._question, self._retriever
+        retriever = self._retriever
         sides: dict[str, int] = {}
         if can_go_deeper(retriever):
             if self._ranking is None:
+                self._question = copy(self._question)
+                await self._embed(calls, self._question)
                 self._ranking = await _rank(calls, retriever, self._question)
+            asked = self._reworded(query) if query else self._question
             await self._embed(calls, asked)
             rankings = [self._ranking, await _rank(calls, retriever, asked)] if query else [self._ranking]
-            rankings.append(await _keyword_hits(calls, retriever, asked, [n for found in rankings for n in found]))
+            hits = await _keyword_hits(calls, retriever, asked, [node for found in rankings for node in found])
             sides = _neighbours_of(evidence)
-            extra = [*self._ranking[: retriever.similarity_top_k], *await _among(calls, retriever, asked, sides)]
+            neighbours = await _among(calls, retriever, asked, sides)
+            if retriever._vector_store_query_mode != "default":
+                hits, neighbours = (_scored_as_in(rankings[-1], nodes) for nodes in (hits, neighbours))
+            rankings.append(hits)
+            extra = [*self._ranking[: retriever.similarity_top_k], *neighbours]
         else:
+            asked = self._reworded(query)
             rankings, extra = [await calls.either(retriever.retrieve, retriever.aretrieve, asked)], []
         scores = fuse(*([node.node_id for node in found] for found in rankings))
         nodes = {node.node_id: node for found in (extra, *rankings) for node in found}
         wanted = dict.fromkeys([*list(scores)[:_DEPTH], *(node.node_id for node in extra)])
-        allowed = await self._postprocess(calls, [copy_of(nodes[node_id]) for node_id in wanted], asked)
+        allowed = [copy_of(nodes[node_id]) for node_id in wanted]
+        if self._postprocess:
+            allowed = await self._postprocess(calls, allowed, asked)
         found = (Candidate(node, scores.get(node.node_id, 0.0), sides.get(node.node_id, 0)) for node in allowed)
         return sorted(found, key=lambda candidate: -candidate.score)
 
@@ -112,6 +140,13 @@ class OwnIndex:
             model = retriever._embed_model
             twins = model.get_agg_embedding_from_queries, model.aget_agg_embedding_from_queries
             asked.embedding = await calls.either(*twins, asked.embedding_strs)
+
+
+def _scored_as_in(ranking: Sequence[NodeWithScore], nodes: Sequence[NodeWithScore]) -> list[NodeWithScore]:
+    """A hybrid search scales its scores to the nodes that it was asked about, which would fool a user's cut-off."""
+    scores = {node.node_id: node.score or 0.0 for node in ranking}
+    lowest = min(scores.values(), default=0.0)
+    return [NodeWithScore(node=node.node, score=scores.get(node.node_id, lowest)) for node in nodes]
 
 
 def _neighbours_of(evidence: Sequence[NodeWithScore]) -> dict[str, int]:

@@ -49,7 +49,8 @@ def read(*tokens, has_gap_rule=True):
         ("[NONE - dahl nuts]\n", Gap(True, "dahl nuts")),
         ("[PARTIAL: dahl nuts\n", Gap(False, "dahl nuts")),
         ("[PARTIAL: note [3] on nuts]\n", Gap(False, "note [3] on nuts")),
-        ("**NONE**: dahl nuts\n", Gap(True, "dahl nuts")),
+        ("**NONE**: dahl nuts\n", Gap(True, "dahl nuts", is_garbled=True)),
+        ("[TEILWEISE: Dal]\n", Gap(False, "Dal", is_garbled=True)),
         ("[NONE]\n", Gap(True)),
         ("[NONE: a search query for what is missing]\n", Gap(True)),
         ("[PARTIAL\uff1a豆カレー ナッツ]\n", Gap(False, "豆カレー ナッツ")),
@@ -65,7 +66,7 @@ def test_each_form_of_the_line_is_read_and_hidden(line, gap):
         "[none]",
         "[1] says so.",
         "[None of them](https://example.org) has it.",
-        "[NONESUCH: a palace]",
+        "[Nonesuch: a palace]",
         "None: it has no allergens.",
         "PARTIALLY, yes.",
         "The field is [NONE] or [partial: 2].",
@@ -79,17 +80,17 @@ def test_ordinary_text_survives(text):
     assert read(text) == read(*text) == (text, None)
 
 
-def test_a_misplaced_line_is_hidden_but_says_nothing():
-    assert read(*f"{SOME}\n[PARTIAL: nuts]\nAsk us.") == (f"{SOME}\nAsk us.", None)
+def test_a_misplaced_line_is_hidden_and_taken_for_a_partial_gap():
+    assert read(*f"{SOME}\n[PARTIAL: nuts]\nAsk us.") == (f"{SOME}\nAsk us.", Gap(False, "nuts"))
 
 
 @pytest.mark.parametrize(
     ("reply", "shown", "gap"),
     [
         (f"<think>Hm.</think>\n{PARTIAL}", f"<think>Hm.</think>{SOME}", Gap(False, "recipe K7")),
-        (f"Hm.</think>NONE: nuts\n{NOTHING}", f"Hm.</think>{NOTHING}", Gap(True, "nuts")),
+        (f"Hm.</think>NONE: nuts\n{NOTHING}", f"Hm.</think>{NOTHING}", Gap(True, "nuts", is_garbled=True)),
         (f"<think>Say [NONE: nuts]? No.</think>{ANSWER}", f"<think>Say ? No.</think>{ANSWER}", None),
-        ("<think>Hm.</think>[PARTIAL: nuts]", "<think>Hm.</think>", Gap(True, "nuts", is_garbled=True)),
+        ("<think>Hm.</think>[PARTIAL: nuts]", "<think>Hm.</think>", Gap(True, "nuts", True, is_wordless=True)),
     ],
 )
 def test_only_a_line_after_the_thinking_counts(reply, shown, gap):
@@ -184,6 +185,21 @@ def test_the_second_call_after_a_lone_line_asks_for_the_users_refusal(mode, stre
     app = App("[NONE: recipe K7]", "No idea, sadly.", refusal="No idea, sadly.", streaming=streaming)
     assert app.ask(mode) == ("No idea, sadly.", "refused", 2)
     assert "No idea, sadly." in app.llm.prompts[1] and GAP_RULE not in app.llm.prompts[1]
+
+
+def test_an_answer_that_looks_like_a_line_is_not_cut(mode, streaming):
+    levels = "NONE: nothing is logged.\nERROR: only errors are."
+    assert App(levels, levels, streaming=streaming).ask(mode)[::2] == (levels, 2)
+
+
+@pytest.mark.parametrize("second", ["", "[NONE: tahini]"])
+def test_a_wordless_second_answer_leaves_the_first(mode, streaming, second):
+    assert App(NONE, second, deeper=[DEEPER], streaming=streaming).ask(mode) == (NOTHING, "refused", 2)
+
+
+def test_a_gap_that_remains_after_a_withdrawn_answer_reaches_the_fallback(mode, streaming):
+    app = App(PARTIAL, NONE, ANSWER, deeper=[DEEPER], fallback=FixedSource(ON_THE_WEB), streaming=streaming)
+    assert app.ask(mode)[::2] == (ANSWER, 3)
 
 
 def test_a_second_lone_line_gives_the_refusal(mode, streaming):

@@ -5,10 +5,12 @@ import json
 import pytest
 from llama_index.core import PromptTemplate
 from llama_index.core.query_engine import RetrieverQueryEngine
+from llama_index.core.response_synthesizers import CompactAndRefine
 from pydantic import BaseModel
 
 from llama_index_crag import DEFAULT_REFUSAL, GAP_RULE, CorrectivePostprocessor, CorrectiveQueryEngine, correction_of
 from llama_index_crag.answer.gap import GAP_RULE_FOR_REFINING
+from llama_index_crag.answer.prompts import with_rules
 from tests.support.llms import ScriptedLLM
 from tests.support.nodes import nodes
 from tests.support.parts import GOOD, QUESTION, WEAK, FixedRetriever, WordGrader
@@ -125,3 +127,13 @@ def test_a_schema_is_asked_for_the_refusal_in_place_of_the_line(mode, refusal, r
     response, _ = ask(mode, ours(llm, GOOD, output_cls=Dish, refusal=refusal), QUESTION)
     assert (response.response, correction_of(response).refused) == (Dish(answer=answer), refuses)
     assert [(sentence in prompt, "[NONE:" in prompt) for prompt in llm.prompts] == [(True, False)]
+
+
+def test_a_synthesizer_that_shares_its_prompts_with_a_part_is_never_changed():
+    class Delegating(CompactAndRefine):
+        def _update_prompts(self, prompts):
+            changes.append(prompts)
+
+    changes = []
+    synthesizer = Delegating(ScriptedLLM())
+    assert (with_rules(synthesizer, None, has_web_text=False), changes) == (synthesizer, [])

@@ -49,7 +49,7 @@ def test_a_refusal_is_known_and_held_back_to_its_end(answer):
     ],
 )
 def test_other_replies_that_answer_nothing(answer):
-    assert gap_of(answer) == TOTAL
+    assert gap_of(answer).is_total
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,21 @@
 """What a deeper look finds in the user's index, and that it finds nothing which their retriever could not give."""
 
+import asyncio
+import threading
 from dataclasses import dataclass
 
 import pytest
-from llama_index.core import VectorStoreIndex
+from llama_index.core import StorageContext, VectorStoreIndex
+from llama_index.core.postprocessor import SimilarityPostprocessor
 from llama_index.core.postprocessor.types import BaseNodePostprocessor
 from llama_index.core.retrievers import BaseRetriever, VectorIndexRetriever
-from llama_index.core.schema import IndexNode, QueryBundle
-from llama_index.core.storage import StorageContext
+from llama_index.core.schema import IndexNode, NodeWithScore, QueryBundle, TextNode
 from llama_index.core.vector_stores import MetadataFilter, MetadataFilters, SimpleVectorStore
+from llama_index.vector_stores.qdrant import QdrantVectorStore
+from qdrant_client import QdrantClient
 from qdrant_client.models import FieldCondition, Filter, MatchValue
 
-from llama_index_crag import CorrectivePostprocessor
+from llama_index_crag import CorrectivePostprocessor, CorrectiveQueryEngine
 from llama_index_crag.monitoring import Monitor
 from llama_index_crag.sources import keywords
 from tests.sources.indexes import (
@@ -22,10 +26,12 @@ from tests.sources.indexes import (
     TwoQueryEmbedding,
     chunk,
     corpus,
+    honest,
     index_of,
     query,
     retriever_of,
 )
+from tests.support.llms import ScriptedLLM
 from tests.support.nodes import nodes
 from tests.support.parts import WEAK, FixedRetriever, WordGrader
 
@@ -183,3 +189,49 @@ def test_the_keyword_index_follows_a_document_that_is_replaced_by_one_as_long(mo
     index.delete_ref_doc("sheet", delete_from_docstore=True)
     index.insert_nodes([wanted])
     assert query(mode, retriever_of(index)).text == "Sesame."
+
+
+def test_a_stream_is_filtered_for_the_user_who_asked_and_not_for_the_next():
+    class ByThread(BaseNodePostprocessor):
+        def _postprocess_nodes(self, nodes, query_bundle=None):
+            return [node for node in nodes if node.metadata["owner"] in ("ours", request.user)]
+
+    request, retriever = threading.local(), retriever_of(index_of(corpus("gap query", owner="boss")))
+    options = {"node_postprocessors": [ByThread()], "corrector": CorrectivePostprocessor(WordGrader())}
+    engine = CorrectiveQueryEngine.from_args(retriever, ScriptedLLM(honest), streaming=True, **options)
+    request.user = "intern"
+    interns = engine.query(QUESTION)
+    request.user = "boss"
+    assert (str(interns), str(engine.query(QUESTION))) == ("I could not find it.", "Sesame.")
+
+
+def test_an_async_query_leaves_the_callers_bundle_without_an_embedding():
+    bundle, corrector = QueryBundle(QUESTION), CorrectivePostprocessor(WordGrader())
+    engine = CorrectiveQueryEngine.from_args(retriever_of(index_of(corpus())), ScriptedLLM(honest), corrector=corrector)
+    assert (str(asyncio.run(engine.aquery(bundle))), bundle.embedding) == ("Sesame.", None)
+
+
+@pytest.mark.parametrize(("cut_off", "is_found"), [(0.0, True), (0.4, False)])
+def test_a_keyword_hit_keeps_its_low_hybrid_score(cut_off, is_found):
+    def sparse(texts):
+        return [[1]] * len(texts), [[1 / len(text)] for text in texts]
+
+    options = {"sparse_doc_fn": sparse, "sparse_query_fn": sparse, "index_doc_id": False}
+    store = QdrantVectorStore("menu", client=QdrantClient(":memory:"), enable_hybrid=True, **options)
+    chunks = corpus("part number", answer=f"{ANSWER} This text is longer than all the others.")
+    chunks.append(chunk("XK-4471 is named in this even longer text, which has nothing of any use to say.", -0.1))
+    context = StorageContext.from_defaults(vector_store=store)
+    index = VectorStoreIndex(chunks, storage_context=context, embed_model=TwoQueryEmbedding())
+    retriever = retriever_of(index, vector_store_query_mode="hybrid")
+    seen = query("sync", retriever, node_postprocessors=[SimilarityPostprocessor(similarity_cutoff=cut_off)])
+    assert (ANSWER in str(seen.prompts)) is is_found
+
+
+def test_a_computed_result_is_shown_with_the_query_that_gave_it(mode):
+    class Sums(BaseRetriever):
+        def _retrieve(self, query_bundle):
+            return [
+                NodeWithScore(node=TextNode(text="sesame: 3" if query_bundle.query_str == GAP_QUERY else "dahl: 7"))
+            ]
+
+    assert f"found_for: {GAP_QUERY}\n\nsesame: 3" in query(mode, Sums()).prompts[1]
