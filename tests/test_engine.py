@@ -15,7 +15,7 @@ from llama_index.core.schema import ImageNode, NodeWithScore, QueryBundle, TextN
 from pydantic import BaseModel
 
 from llama_index_crag import CheckAnswer, CorrectivePostprocessor, CorrectiveQueryEngine, Verdict, correction_of
-from llama_index_crag.answer.gap import GAP_RULE, GAP_RULE_FOR_REFINING
+from llama_index_crag.answer.gap import GAP_RULE, gap_rule
 from llama_index_crag.answer.prompts import WEB_RULE
 from llama_index_crag.chat import CorrectiveChatEngine
 from llama_index_crag.engine import DEFAULT_REFUSAL
@@ -108,7 +108,7 @@ def test_the_default_prompt_asks_for_the_gap_line_and_quotes_the_web(mode, respo
     assert llm.prompts
     for prompt in llm.prompts:
         assert all(part in prompt for part in (WEB_RULE, "<web_quote>", GOOD, QUESTION))
-        assert GAP_RULE in prompt or GAP_RULE_FOR_REFINING in prompt
+        assert GAP_RULE in prompt or gap_rule(is_refining=True) in prompt
         assert "source_id" not in prompt and "No {idea}." not in prompt
 
 
@@ -120,7 +120,7 @@ def test_multimodal_synthesis_gets_the_image_and_the_rules(mode, response_mode):
     with FakeOpenAI("Yes.") as server:
         options = {"corrector": CorrectivePostprocessor(WordGrader()), "response_mode": response_mode}
         ask(mode, CorrectiveQueryEngine.from_args(retriever, server.llm(), multimodal=True, **options), QUESTION)
-    assert all(GAP_RULE in prompt or GAP_RULE_FOR_REFINING in prompt for prompt in server.prompts)
+    assert all(GAP_RULE in prompt or gap_rule(is_refining=True) in prompt for prompt in server.prompts)
     assert GOOD in server.prompts[0]
     assert "image_url" in json.dumps(server.requests[-1].body)
 

@@ -20,8 +20,6 @@ GAP_RULE = (
 A template of your own is used as it is. Put this text into it, and the engine searches for what the generator finds
 missing, and knows how each question ended. Only this package's engines hide the line. The text holds no braces.
 """
-GAP_RULE_FOR_REFINING = GAP_RULE.replace("the context does not hold", "the original answer and the context lack")
-"""A later chunk of context need not answer by itself."""
 
 _PLACEHOLDER = "a search query for what is missing"
 _LONGEST_QUERY = 400
@@ -40,6 +38,14 @@ _GARBLED = (
     rf"|[\[【](?P<kind>[\p{{Lu}}\p{{Lo}}]{{2,20}}+)[:：](?P<query>[^\]】\n]*+)[\]】]){_END}"
 )
 _LINE_IF_ASKED_FOR = regex.compile(f"{_BRACKETED}|{_GARBLED}")
+
+
+def gap_rule(*, is_refining: bool, is_checked: bool = False) -> str:
+    """A later chunk of context need not answer by itself. And the answer check would find no evidence for advice."""
+    rule = GAP_RULE.replace(", and suggest a next step", "") if is_checked else GAP_RULE
+    return (
+        rule.replace("the context does not hold", "the original answer and the context lack") if is_refining else rule
+    )
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from llama_index.core.response_synthesizers import Accumulate, BaseSynthesizer, 
 from llama_index.core.response_synthesizers.context_only import ContextOnly
 from llama_index.core.response_synthesizers.no_text import NoText
 
-from llama_index_crag.answer.gap import GAP_RULE, GAP_RULE_FOR_REFINING
+from llama_index_crag.answer.gap import gap_rule
 from llama_index_crag.answer.refusal import DEFAULT_REFUSAL
 from llama_index_crag.correction.refine import WEB_TAG
 from llama_index_crag.sources.own_index import Room
@@ -33,7 +33,12 @@ _PROMPT_TOKENS = 800
 
 
 def with_rules(
-    synthesizer: BaseSynthesizer, refusal: str | None, *, has_web_text: bool, wants_gap_line: bool = True
+    synthesizer: BaseSynthesizer,
+    refusal: str | None,
+    *,
+    has_web_text: bool,
+    wants_gap_line: bool = True,
+    is_checked: bool = False,
 ) -> BaseSynthesizer:
     """A shallow copy whose stock prompts ask the generator to say when the context falls short.
 
@@ -49,7 +54,7 @@ def with_rules(
         if is_structured(synthesizer) or template.output_parser or (refusal and not wants_gap_line):
             rules.append(_REFUSAL_RULE + (refusal or DEFAULT_REFUSAL))
         elif wants_gap_line and not asks_for_gap_line(synthesizer):
-            rules.append(GAP_RULE_FOR_REFINING if "refine" in name else GAP_RULE)
+            rules.append(gap_rule(is_refining="refine" in name, is_checked=is_checked))
         if rules and (is_needed or (is_stock and _is_stock(template))):
             changed[name] = WithSystemText.around(template, " ".join(rules), getattr(synthesizer, "_llm", None))
     # A class of the user's may hand its prompts to a part that the copy would share with the original.

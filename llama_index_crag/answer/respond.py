@@ -216,7 +216,13 @@ class Answering:
         asked = self.synthesizer
         if not (run.shadow or run.is_small_talk):
             has_web_text = any(node.node.metadata.get(KEY, {}).get("web") for node in nodes)
-            asked = with_rules(asked, self.refusal, has_web_text=has_web_text, wants_gap_line=self._wants_gap_line)
+            asked = with_rules(
+                asked,
+                self.refusal,
+                has_web_text=has_web_text,
+                wants_gap_line=self._wants_gap_line,
+                is_checked=bool(self.check),
+            )
         try:
             response = await run.calls.either(
                 asked.synthesize,

@@ -12,6 +12,7 @@ from llama_index_crag import (
     DEFAULT_REFUSAL,
     GAP_RULE,
     AnswerOutcome,
+    CheckAnswer,
     CorrectivePostprocessor,
     CorrectiveQueryEngine,
     correction_of,
@@ -166,6 +167,27 @@ def test_the_line_gives_the_outcome(mode, streaming, look_deeper, reply, shown, 
     assert app.correction.refused_by == ("generator" if outcome == "refused" else None)
 
 
+@pytest.mark.parametrize(
+    ("line", "text", "outcome"),
+    [  # A large language model's replies, replayed.
+        (
+            "[PARTIAL: meter DC current range minimum and resolution]\n",
+            "A reviewer says it measures both AC and DC amperage, but I couldn't confirm that it reads as low as 5 "
+            "amps DC. Check the DC current range and resolution in the manual, or ask the seller.",
+            "answered_in_part",
+        ),
+        (
+            "[NONE: view favorite channels list, Favorites in Channel List]\n",
+            'I couldn\'t find instructions for viewing your favorite channels. Try looking up "Favorites" or "Channel '
+            "List\" in your TV's manual, or contact Samsung support with your model number.",
+            "refused",
+        ),
+    ],
+)
+def test_a_large_models_replies(mode, streaming, line, text, outcome):
+    assert App(line + text, streaming=streaming).ask(mode) == (text, outcome, 1)
+
+
 SMALL_MODELS_REPLIES = [  # Real ones, of SmolLM2-1.7B-Instruct.
     "[NONE: The context information does not provide a direct answer to the query.]",
     "[NONE: We do not give personal notice to the users for a policy change.]",
@@ -200,6 +222,13 @@ def test_a_wordless_second_answer_leaves_the_first(mode, streaming, second):
 def test_a_gap_that_remains_after_a_withdrawn_answer_reaches_the_fallback(mode, streaming):
     app = App(PARTIAL, NONE, ANSWER, deeper=[DEEPER], fallback=FixedSource(ON_THE_WEB), streaming=streaming)
     assert app.ask(mode)[::2] == (ANSWER, 3)
+
+
+@pytest.mark.parametrize("check", [False, CheckAnswer(judge=None)])
+def test_advice_is_not_asked_for_where_the_check_would_flag_it(check):
+    app = App(ANSWER, check_answer=check)
+    app.ask("sync")
+    assert ("[NONE:" in app.llm.prompts[0], "next step" in app.llm.prompts[0]) == (True, not check)
 
 
 def test_a_second_lone_line_gives_the_refusal(mode, streaming):

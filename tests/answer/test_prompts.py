@@ -9,7 +9,7 @@ from llama_index.core.response_synthesizers import CompactAndRefine
 from pydantic import BaseModel
 
 from llama_index_crag import DEFAULT_REFUSAL, GAP_RULE, CorrectivePostprocessor, CorrectiveQueryEngine, correction_of
-from llama_index_crag.answer.gap import GAP_RULE_FOR_REFINING
+from llama_index_crag.answer.gap import gap_rule
 from llama_index_crag.answer.prompts import with_rules
 from tests.support.llms import ScriptedLLM
 from tests.support.nodes import nodes
@@ -38,7 +38,7 @@ def stock(llm, *texts, **options):
 
 def rules_of(response_mode):
     """That of each call, for two nodes."""
-    later = {"refine": [GAP_RULE_FOR_REFINING], "accumulate": [GAP_RULE]}
+    later = {"refine": [gap_rule(is_refining=True)], "accumulate": [GAP_RULE]}
     return [GAP_RULE, *later.get(response_mode, [])]
 
 

@@ -13,7 +13,7 @@ from llama_index.core.postprocessor import SimilarityPostprocessor
 from llama_index.core.prompts import PromptTemplate, RichPromptTemplate
 
 from llama_index_crag import GAP_RULE, CorrectivePostprocessor, CorrectiveQueryEngine, correction_of
-from llama_index_crag.answer.gap import GAP_RULE_FOR_REFINING
+from llama_index_crag.answer.gap import gap_rule
 from llama_index_crag.chat import CorrectiveChatEngine
 from tests.support.llms import ScriptedLLM
 from tests.support.nodes import nodes
@@ -121,7 +121,7 @@ def test_the_refine_prompt_gets_what_did_not_fit():
     prompt = "So far: {existing_answer} More: {context_msg}"
     chat_of(llm, *sheets, system_prompt=PIRATE, context_refine_prompt=prompt).chat(QUESTION)
     assert len(llm.prompts) > 1
-    assert all("So far: Aye. More: " in later and GAP_RULE_FOR_REFINING in later for later in llm.prompts[1:])
+    assert all("So far: Aye. More: " in later and gap_rule(is_refining=True) in later for later in llm.prompts[1:])
     assert all(PIRATE in each for each in llm.prompts) and GAP_RULE in llm.prompts[0]
 
 
