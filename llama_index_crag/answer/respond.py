@@ -154,12 +154,13 @@ class Answering:
     async def answer_again(self, gap: Gap) -> RESPONSE_TYPE | None:
         """Search for what is missing, and answer once more. None if the last answer stands.
 
-        A generator that garbles its first gap line is asked again in any case, as plain RAG would ask it.
+        A generator that garbles its first gap line is asked again as plain RAG would ask it. Such a line is no reason
+        to search, and further text would only distract such a model.
         """
-        is_confused = gap.is_garbled and self._has_added_gap_rule and self._answers == 1
-        if not await self._add_evidence(gap) and not is_confused:
+        if gap.is_garbled and self._has_added_gap_rule and self._answers == 1:
+            self._wants_gap_line, self.run.index = False, None
+        elif not await self._add_evidence(gap):
             return None
-        self._wants_gap_line &= not gap.is_garbled
         try:
             return await self._generate()
         except Exception as error:
@@ -174,7 +175,7 @@ class Answering:
         # Refused evidence may still be half of the answer. But it must not crowd the new out under a token cap, and a
         # synthesizer that answers from each node alone would only refuse it again.
         is_crowded = bool(run.parts.refiner.max_tokens) or isinstance(self.synthesizer, Accumulate)
-        start_afresh = is_crowded and gap.is_total and not gap.is_garbled
+        start_afresh = is_crowded and gap.is_total
         if not await search_after_gap(run, gap, start_afresh=start_afresh):
             return False
         if self.on_new_evidence:

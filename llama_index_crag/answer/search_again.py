@@ -56,7 +56,7 @@ async def search_after_gap(run: Run, gap: Gap, *, start_afresh: bool) -> bool:
 
 def _evidence_that_stays(run: Run, gap: Gap) -> dict[Graded, Kept]:
     """An Incorrect retrieval goes, now that an LLM has agreed. What a look added in vain goes if its room is needed."""
-    if not gap.is_total or gap.is_garbled:
+    if not gap.is_total:
         return dict(run.chosen)
     discarded = run.local if run.judgement.verdict is Verdict.INCORRECT else []
     staying = {graded: kept for graded, kept in run.chosen.items() if graded not in discarded}

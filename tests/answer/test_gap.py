@@ -198,7 +198,7 @@ SMALL_MODELS_REPLIES = [  # Real ones, of SmolLM2-1.7B-Instruct.
 @pytest.mark.parametrize("line", SMALL_MODELS_REPLIES)
 @pytest.mark.parametrize("look_deeper", [True, False])
 def test_a_model_that_gives_the_line_alone_is_asked_again_as_plain_rag_would(mode, streaming, look_deeper, line):
-    app = App(line, ANSWER, streaming=streaming, look_deeper=look_deeper)
+    app = App(line, ANSWER, deeper=[DEEPER], streaming=streaming, look_deeper=look_deeper)
     assert app.ask(mode)[::2] == (ANSWER, 2)
     assert app.llm.prompts[0] == f"{GAP_RULE}\n\n{app.llm.prompts[1]}"
 
