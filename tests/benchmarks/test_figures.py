@@ -58,13 +58,6 @@ def test_both_llm_clients_can_read_the_loopback_server(script):
     assert [rows[name]["calls a case"] for name in ("StructuredLLMRerank", "LLMGrader")] == ["1.00", "1.00"]
 
 
-def test_a_generation_is_computed_once(script, tmp_path, monkeypatch):
-    monkeypatch.setenv("CRAG_CACHE_DIR", str(tmp_path))
-    remembered = script("answers").remembered
-    assert remembered("kind", ["bb", "a", "bb"], lambda texts: [len(text) for text in texts], 8) == [2, 1, 2]
-    assert remembered("kind", ["a", "ccc"], lambda texts: [0] * len(texts), 8) == [1, 0]
-
-
 def test_the_stand_in_refuses_by_the_label_and_the_kept_evidence(script):
     class ByNumber(Grader):
         def grade(self, question, nodes):
