@@ -8,7 +8,6 @@ prompts that still need one: the engines' first, then their second, then the jud
 again until it prints its tables.
 """
 
-import json
 import random
 import re
 from collections import Counter
@@ -134,9 +133,8 @@ def judge(question, system, answer, plain, recording):
     shown = [p for p in case["passages"] if question.index is None or p.get("evidence")]
     passages = "\n\n".join(f"{passage.get('title') or ''}\n{passage['text']}".strip() for passage in shown)
     prompt = JUDGE.format(passages=passages, question=case["question"], **{own: answer.text, other: plain.text})
-    if (reply := recording.reply_to("judge", prompt)) is None:
+    if (found := recording.finding(prompt)) is None:
         return None
-    found = json.loads(reply) if isinstance(reply, str) else reply
     result = {own: "better", other: "worse", "same": "same"}[found["better"]]
     return result, own in found["invented"], other in found["invented"]
 
@@ -210,9 +208,7 @@ def main():
     recording = Recording(args.folder)
     generate = args.model and (lambda messages: local_model(args.model)(messages))
     rows = compare(questions, recording, generate=generate, with_peers=not args.model)
-    recording.write_prompts()
-    if recording.waiting:
-        raise SystemExit(f"{len(recording.waiting)} prompts in {args.folder / 'prompts'} wait for a reply.")
+    recording.stop_if_waiting()
     print_table("beside plain RAG", {name: figures(own) for name, own in rows.items()})
     for name in (name for name in rows if name.endswith(OURS)):
         suites = dict.fromkeys(question.suite for question, *_ in rows[name])

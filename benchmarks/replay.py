@@ -7,7 +7,7 @@ script, writes FOLDER/replies/ANY.jsonl, with one `{"id": ..., "reply": ...}` on
 import hashlib
 import json
 
-from llama_index.core.llms import ChatMessage, ChatResponse, CustomLLM, LLMMetadata
+from llama_index.core.llms import ChatMessage, ChatResponse, CompletionResponse, CustomLLM, LLMMetadata
 from llama_index.core.utils import get_tokenizer
 
 _BATCH_CHARACTERS = 80_000
@@ -31,6 +31,16 @@ class Recording:
         if id_of(prompt) not in self.replies:
             self.waiting.setdefault(id_of(prompt), (asker, prompt))
         return self.replies.get(id_of(prompt))
+
+    def finding(self, prompt):
+        """A judge's JSON reply, or None if there is none yet."""
+        reply = self.reply_to("judge", prompt)
+        return json.loads(reply) if isinstance(reply, str) else reply
+
+    def stop_if_waiting(self):
+        self.write_prompts()
+        if self.waiting:
+            raise SystemExit(f"{len(self.waiting)} prompts in {self.folder / 'prompts'} wait for a reply.")
 
     def add(self, prompt, reply):
         self.replies[id_of(prompt)] = reply
@@ -72,11 +82,13 @@ class Replayed(CustomLLM):
         self.calls.append(len(get_tokenizer()(prompt)))
         if self.generate and id_of(prompt) not in self.recording.replies:
             self.recording.add(prompt, self.generate(messages))
-        reply = self.recording.reply_to(self.asker, prompt)
+        # A prompt that follows a missing reply is not the one that will be asked in the end.
+        reply = None if self.is_waiting else self.recording.reply_to(self.asker, prompt)
         self.is_waiting |= reply is None
         return ChatResponse(message=ChatMessage("No reply yet." if reply is None else reply, role="assistant"))
 
     def complete(self, prompt, formatted=False, **options):
-        raise NotImplementedError("The engines call a chat model's `chat`.")
+        return CompletionResponse(text=self.chat([ChatMessage(prompt)]).message.content)
 
-    stream_complete = complete
+    def stream_complete(self, prompt, formatted=False, **options):
+        raise NotImplementedError("The benchmarks do not stream.")

@@ -14,13 +14,15 @@ from llama_index_crag.correction.record import KEY
 from llama_index_crag.errors import NoCorrectionError
 from llama_index_crag.runtime.nodes import text_of
 from llama_index_crag.strips.passage import GAP
+from llama_index_crag.strips.screen import ESCAPED_BRACKET
 from llama_index_crag.text.words import Span
 
 REFUSED = "NO ANSWER: the sources do not answer this. Do not answer it from prior knowledge. The tool replied: "
 
 _LABEL = re.compile(r"\ASource \d+:\n")
 # Splitters change white space, and gaps stand for no character, so texts are compared without either.
-_CHARACTER = re.compile(rf"{re.escape(GAP)}|(\S)")
+_CHARACTER = re.compile(rf"{re.escape(GAP)}|({ESCAPED_BRACKET}|\S)")
+_AS_WRITTEN = {ESCAPED_BRACKET: "<", "＜": "<"}
 
 
 class CorrectiveTool(QueryEngineTool):
@@ -84,20 +86,20 @@ def cited_spans(source: NodeWithScore, original: BaseNode | str) -> list[Span]:
         return []
     text = original if isinstance(original, str) else original.get_content(MetadataMode.NONE)
     kept = [
-        (strip, found.start())
+        (strip, found)
         for strip, (start, end) in enumerate(spans)
         for found in _CHARACTER.finditer(text, start, end)
         if found[1]
     ]
-    quote = "".join(_CHARACTER.findall(_LABEL.sub("", text_of(source))))
-    at = "".join(text[offset] for _, offset in kept).find(quote)
+    quote = "".join(_AS_WRITTEN.get(char, char) for char in _CHARACTER.findall(_LABEL.sub("", text_of(source))))
+    at = "".join(_AS_WRITTEN.get(found[1], found[1]) for _, found in kept).find(quote)
     if at < 0:
         raise ValueError(
             "The source's text is not at its spans in this original. Pass the text that was corrected (after a "
             "MetadataReplacementPostProcessor, the window), and leave the engine's metadata_mode at NONE."
         )
     strips = (list(group) for _, group in groupby(kept[at : at + len(quote)], key=lambda place: place[0]))
-    return [(places[0][1], places[-1][1] + 1) for places in strips]
+    return [(places[0][1].start(), places[-1][1].end()) for places in strips]
 
 
 class _NoticeAddingEngine(BaseQueryEngine):

@@ -333,6 +333,7 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
                 return await self._correct_and_report(run, question, nodes, may_skip=True)
             run = self.start_run(calls, begun.callbacks)
             run.ledger, run.reader, run.index = begun.ledger, begun.reader, begun.index
+            run.conversation = begun.conversation
             correction = await self._correct(run, question, nodes, may_skip=True)
         call.corrected.append((run, correction))
         return correction

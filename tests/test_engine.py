@@ -16,8 +16,8 @@ from pydantic import BaseModel
 
 from llama_index_crag import CheckAnswer, CorrectivePostprocessor, CorrectiveQueryEngine, Verdict, correction_of
 from llama_index_crag.answer.gap import GAP_RULE, gap_rule
-from llama_index_crag.answer.prompts import WEB_RULE
 from llama_index_crag.chat import CorrectiveChatEngine
+from llama_index_crag.correction.refine import WEB_RULE
 from llama_index_crag.engine import DEFAULT_REFUSAL
 from llama_index_crag.graders import Grade, Grader, LLMGrader
 from llama_index_crag.runtime.options import parameter_names

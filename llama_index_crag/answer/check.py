@@ -128,6 +128,7 @@ async def check_answer(run: Run, check: CheckAnswer, texts: Sequence[str], nodes
     """Set `run.unsupported` to the sentences of `texts` that `nodes` do not support."""
     sentences = _sentences_in(texts)
     evidence = [node.node.get_content(MetadataMode.LLM) for node in nodes]
+    evidence += run.conversation.given if run.conversation else ()
     try:
         judge = await run.calls.compute(_load_judge, check, run.parts.grader)
         with waiting_for_thread():

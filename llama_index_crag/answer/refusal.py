@@ -27,6 +27,7 @@ _LEAD_IN = _SOURCES | word_set(
     "based on according to from the given provided",
 )
 _LACK = word_set("no not cannot only")
+_INABILITY = re.compile(r"\b(?:can ?not|(?:am|m|was) (?:unable|not able) to)\b")
 _ENDS_OF_NEGATIONS = ("", "t", "'t")
 """What may still come of a word that is read as two, such as "couldn't"."""
 
@@ -64,6 +65,7 @@ def _opens_like(said: str, refusal: list[str]) -> bool:
 
 def _is_like(words: list[str], refusal: list[str]) -> bool:
     """Whether a sentence has all the refusal's words in their order, and few others. Without its "not" it answers."""
+    words, refusal = (_INABILITY.sub("could not", " ".join(each)).split() for each in (words, refusal))
     rest, added = iter(words), len(_past_lead_in(words)) - len(refusal)
     return added <= _MOST_ADDED_WORDS and all(word in rest for word in refusal)
 

@@ -29,7 +29,7 @@ from llama_index_crag.answer.search_again import may_search_after_gap, search_af
 from llama_index_crag.answer.stream import Stream, follow_stream, name_failure
 from llama_index_crag.correction.decline import hand_over
 from llama_index_crag.correction.notes import SMALL_TALK_NOTICE, notice_node, write_record
-from llama_index_crag.correction.record import KEY, LOCAL, AnswerOutcome
+from llama_index_crag.correction.record import KEY, LOCAL, AnswerOutcome, is_from_web
 from llama_index_crag.correction.run import Run
 from llama_index_crag.monitoring.monitor import Reporter
 from llama_index_crag.runtime.calls import AWAITING
@@ -42,7 +42,7 @@ from llama_index_crag.verdict import Verdict
 
 EMPTY = "Empty Response"
 """What a stock synthesizer answers when the generator gave nothing, or raised a ValueError."""
-STALE_NOTE = "\n\n(This rests on a source that may be out of date: "
+_STALE_NOTE = "\n\n(This rests on a source that may be out of date: "
 NO_ANSWER = "The generator gave no answer."
 NEVER_REFUSES = (
     "Policy(ambiguous='answer_then_search') searches when the generator finds a gap, but the prompt gives it no way to "
@@ -216,11 +216,10 @@ class Answering:
             self._lone_note = nodes[0].node.metadata[KEY]
         asked = self.synthesizer
         if not (run.shadow or run.is_small_talk):
-            has_web_text = any(node.node.metadata.get(KEY, {}).get("web") for node in nodes)
             asked = with_rules(
                 asked,
                 self.refusal,
-                has_web_text=has_web_text,
+                has_web_text=any(map(is_from_web, nodes)),
                 wants_gap_line=self._wants_gap_line,
                 is_checked=bool(self.check),
             )
@@ -303,7 +302,7 @@ class Answering:
         given = set() if gap and gap.is_total else {node.node_id for node in self.run.nodes}
         grades = self.run.record().all_grades
         reasons = {g.stale: None for g in grades if g.stale and g.kept and g.source_id in given}
-        return f"{STALE_NOTE}{'; '.join(reasons)}.)" if reasons else ""
+        return f"{_STALE_NOTE}{'; '.join(reasons)}.)" if reasons else ""
 
     async def _accept(self, answer: _Answer) -> None:
         """Note the outcome of the answer that the user gets, and check it."""

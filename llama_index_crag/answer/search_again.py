@@ -14,7 +14,7 @@ from llama_index_crag.correction.grade import admit, judge
 from llama_index_crag.correction.notes import tell_generator
 from llama_index_crag.correction.refine import Strips, recompose_evidence, refine
 from llama_index_crag.correction.run import Graded, Run
-from llama_index_crag.correction.search import not_yet_searched, search, sources_left
+from llama_index_crag.correction.search import search, sources_left
 from llama_index_crag.sources.base import Source
 from llama_index_crag.strips import Kept
 from llama_index_crag.text.question import RequestKind
@@ -27,7 +27,7 @@ _POINTS_BACK = re.compile(r"\b(?:that|this|those|these|it|them|again|more)\b", r
 
 
 def may_search_after_gap(run: Run) -> bool:
-    return _may_look_deeper(run) or bool(_sources_after_gap(run))
+    return _may_look_deeper(run) or bool(_sources_after_gap(run) or _crowded_out(run))
 
 
 async def search_after_gap(run: Run, gap: Gap, *, start_afresh: bool) -> bool:
@@ -36,8 +36,8 @@ async def search_after_gap(run: Run, gap: Gap, *, start_afresh: bool) -> bool:
     Each of the two is asked once for a question. With `start_afresh`, what is found replaces all the evidence.
     """
     staying = {} if start_afresh else _evidence_that_stays(run, gap)
-    found: Strips = {}
-    if _may_look_deeper(run):
+    found: Strips = _crowded_out(run) if start_afresh else {}
+    if not found and _may_look_deeper(run):
         with run.correcting(run.parts.limits.deadline):
             found = await look_deeper_after_gap(run, gap.query, staying, is_partial=not gap.is_total)
     if not found and (sources := _sources_after_gap(run)):
@@ -64,6 +64,14 @@ def _evidence_that_stays(run: Run, gap: Gap) -> dict[Graded, Kept]:
         return staying
     added = {graded for _, candidates in run.looks for graded in candidates}
     return {graded: kept for graded, kept in staying.items() if graded not in added}
+
+
+def _crowded_out(run: Run) -> Strips:
+    """A third party's results, if the user's own text left too little of the token cap for them."""
+    results = {graded: kept for graded, kept in run.chosen.items() if graded.external}
+    has_own = any(kept.spans for graded, kept in run.evidence.items() if not graded.external)
+    is_cut = any(run.evidence[graded].spans != kept.spans for graded, kept in results.items())
+    return results if run.parts.refiner.max_tokens and run.parts.policy.search_on_refusal and has_own and is_cut else {}
 
 
 def _may_look_deeper(run: Run) -> bool:
@@ -93,11 +101,11 @@ async def search_for_support(run: Run, retriever: Source) -> None:
     The sources that have not been searched are tried, and then the engine's retriever.
     """
     run.warnings.append(RETRIED)
-    sources = run.parts.sources if run.parts.policy.may_search_late(run.judgement) else ()
-    if not any(source.name == retriever.name for source in sources):
-        sources += (retriever,)
+    sources = sources_left(run) if _has_a_subject(run) else []
+    if not any(source.name == retriever.name for source in run.parts.sources):
+        sources.append(retriever)
     with run.correcting(run.parts.limits.deadline):
-        results = await search(run, not_yet_searched(run, sources), run.known)
+        results = await search(run, sources, run.known)
         if correct := [result for result in results if result.verdict is Verdict.CORRECT]:
             run.final_verdict = Verdict.CORRECT
             await recompose_evidence(run, await refine(run, correct))

@@ -40,11 +40,6 @@ class Claim:
         shared = len(self.subject & other.subject)
         return shared > 0 and shared >= _OVERLAP * min(len(self.subject), len(other.subject))
 
-    def agrees(self, other: "Claim") -> bool:
-        """Whether `other` says this too."""
-        same = self.values <= other.values and self.negated == other.negated
-        return same and self.resembles(other) and self.years <= other.years and self.subject <= other.subject
-
     def differs(self, other: "Claim") -> bool:
         if self.negated != other.negated:
             return self.values == other.values

@@ -1,4 +1,4 @@
-"""Setting a turn's evidence against the kept facts: finding contradictions, breaking ties, and saying so."""
+"""Setting a turn's evidence against the kept facts: finding contradictions, and saying so."""
 
 import json
 import logging
@@ -8,25 +8,20 @@ from dataclasses import dataclass, replace
 from html import escape
 
 from llama_index_crag.chat.claims import claim_of
-from llama_index_crag.chat.facts import ANSWER, LONGEST, Fact, State, facts_in, source_of, strike_out
-from llama_index_crag.correction.refine import recompose_evidence
+from llama_index_crag.chat.facts import ANSWER, Fact, State, facts_in, source_of
 from llama_index_crag.correction.run import Graded, Run
-from llama_index_crag.correction.search import search
 from llama_index_crag.encoder.model import Model, conclusions
 from llama_index_crag.errors import LLMError
-from llama_index_crag.graders import LexicalGrader
 from llama_index_crag.graders.local.grader import judge_within
 from llama_index_crag.runtime.calls import Calls
 from llama_index_crag.runtime.llm_caller import LLMCaller
-from llama_index_crag.strips.passage import Kept, merge_spans, split_into_strips
-from llama_index_crag.strips.screen import screen_strips, screen_text
+from llama_index_crag.strips.screen import escape_delimiters
 from llama_index_crag.text.clean import one_line, without_thinking
-from llama_index_crag.text.words import Span
 from llama_index_crag.verdict import Verdict
 
 logger = logging.getLogger(__name__)
 
-UNSETTLED = "The sources contradict each other, and no fallback broke the tie."
+UNSETTLED = "The sources contradict each other."
 OPENING = "Which of these pairs of statements contradict each other?"
 _RULES = (
     "A pair does only if both cannot be true of the same thing at the same time; different years, products or "
@@ -56,29 +51,18 @@ class Clash:
         return placed and (self.same_but_for_values or (old.subject == new.subject and old.years == new.years))
 
 
-@dataclass(frozen=True)
-class Witness:
-    """A strip of a search result that says what `winner` says."""
-
-    winner: Fact
-    result: Graded
-    span: Span
-
-
 async def settle_conflicts(
     run: Run, llm: LLMCaller | None, kept: Sequence[Fact], now: float
 ) -> tuple[list[Fact], list[str]]:
     """The conversation's facts after this turn, and what the answer must say whatever the generator writes.
 
-    A strip that loses is taken out of the run's evidence, and a witness's strip is added.
+    The evidence is left as it is: what the documents say now is never withheld for the sake of a remembered fact.
     """
     fresh = await run.calls.compute(facts_in, run, now)
     clashes = await run.calls.compute(find_clashes, kept, fresh, run.graded)
     if clashes and (judge := await run.calls.compute(judge_within, run.parts.grader)):
         clashes = await run.calls.compute(read_clashes, judge, clashes)
     clashes = await _confirm(run.calls, clashes, llm)
-    ties = [clash for clash in clashes if clash.old.state is not State.UNVERIFIED]
-    witnesses = await _search_for_witnesses(run, ties) if ties else {}
 
     facts = {fact.key: fact for fact in kept}
     for fact in fresh:
@@ -89,36 +73,29 @@ async def settle_conflicts(
             facts[fact.key] = replace(fact, state=before.state)
 
     notices, wrong = [], set()
-    conflicted = {fact.key for fact in kept if fact.state is State.CONFLICTED}
     for clash in clashes:
-        witness = witnesses.get(clash)
-        if witness is None and clash in ties:
-            facts |= {fact.key: replace(fact, state=State.CONFLICTED) for fact in (clash.old, clash.new)}
-            notices.append(f"The sources disagree, and I could not settle it: {_cite(clash.old)}; {_cite(clash.new)}.")
+        old, new = clash.old, clash.new
+        # A clash within one source means that it has been edited, since it no longer holds the old strip.
+        if old.state is State.UNVERIFIED or old.source == new.source:
+            facts[new.key] = replace(new, state=State.VERIFIED)
+            wrong.add(old.key)
+            notices.append(_word_correction(clash))
+        else:
+            facts |= {fact.key: replace(fact, state=State.CONFLICTED) for fact in (old, new)}
+            notices.append(f"The sources disagree, and I could not settle it: {_cite(old)}; {_cite(new)}.")
             run.warnings.append(UNSETTLED)
-            continue
-        winner, loser = (clash.old, clash.new) if witness and witness.winner == clash.old else (clash.new, clash.old)
-        facts[winner.key] = replace(winner, state=State.VERIFIED, time=now)
-        wrong.add(loser.key)
-        was_told = loser is clash.old and clash.earlier and loser.key not in conflicted
-        notices.append(_word_notice(winner, loser, witness, was_told=was_told))
-    if wrong:
-        strike_out(run, wrong)
-        spans: dict[Graded, list[Span]] = {}
-        for witness in witnesses.values():
-            spans.setdefault(witness.result, []).append(witness.span)
-        with run.correcting(run.parts.limits.deadline):
-            await recompose_evidence(run, {g: Kept(merge_spans(g.text, found)) for g, found in spans.items()})
     return [fact for key, fact in facts.items() if key not in wrong], list(dict.fromkeys(notices))
 
 
 def find_clashes(kept: Sequence[Fact], fresh: Sequence[Fact], passages: Sequence[Graded]) -> list[Clash]:
     """Pairs of a new fact and another with a like subject and a different value; the plainest first.
 
-    A current, Ambiguous passage may challenge a fact that was verified, since rival figures seldom get one grade.
+    An Ambiguous passage of the user's may challenge a verified fact, since rival figures seldom get one grade. A
+    third party's page may not.
     """
     verified = [fact for fact in fresh if fact.state is State.VERIFIED]
-    near = {source_of(graded) for graded in passages if graded.verdict is Verdict.AMBIGUOUS and not graded.stale}
+    current = [graded for graded in passages if not graded.stale and not graded.external]
+    near = {source_of(graded) for graded in current if graded.verdict is Verdict.AMBIGUOUS}
     challengers = [fact for fact in fresh if fact.state is State.UNVERIFIED and fact.source in near]
     earlier = {fact.key for fact in kept}
     known = {fact.key: fact for fact in (*kept, *verified)}
@@ -175,56 +152,12 @@ def _as_statement(fact: Fact) -> str:
     return f"<statement {place}>{escape(fact.text, quote=False)}</statement>"
 
 
-async def _search_for_witnesses(run: Run, clashes: Sequence[Clash]) -> dict[Clash, Witness]:
-    """The witness of each clash that has one. Each source is searched at most once.
-
-    No LLM is called: the rule words the query, and the local test reads the results.
-    """
-    # The same run with other parts. It shares the lists of searches, warnings and stages.
-    by_rule = replace(run, parts=replace(run.parts, grader=LexicalGrader(), llm=None, max_hops=1))
-    earlier = len(run.graded)
-    witnesses: dict[Clash, Witness] = {}
-    with run.correcting(run.parts.limits.deadline):
-        for source in run.parts.sources:
-            if len(witnesses) < len(clashes) and not source.retry:
-                await search(by_rule, [source], known=[])
-                results = [result for result in run.graded[earlier:] if result.gradable and result.usable]
-                witnesses = await run.calls.compute(_find_witnesses, clashes, results) | witnesses
-    return witnesses
-
-
-def _find_witnesses(clashes: Sequence[Clash], results: Sequence[Graded]) -> dict[Clash, Witness]:
-    """A tie is broken if results back one side only. A side's own source is no witness."""
-    strips = [
-        (result, (start, end), text)
-        for result in results
-        for start, end in split_into_strips(result.text)
-        if len(text := result.text[start:end]) <= LONGEST and not screen_strips(text, [(0, len(text))]).dropped
-    ]
-    witnesses = {}
-    for clash in clashes:
-        backed = {
-            side: Witness(side, result, span)
-            for result, span, text in reversed(strips)
-            for side in (clash.old, clash.new)
-            if source_of(result) not in (clash.old.source, clash.new.source)
-            and claim_of(side.text).agrees(claim_of(text))
-        }
-        if len(backed) == 1:
-            (witnesses[clash],) = backed.values()
-    return witnesses
-
-
-def _word_notice(winner: Fact, loser: Fact, witness: Witness | None, *, was_told: bool) -> str:
-    """`was_told` means that an earlier answer rested on the loser."""
-    right = _cite(winner) + (f", and {_plain(source_of(witness.result))} confirms it." if witness else ".")
-    if not was_told:
-        return f"Although {_cite(loser)}, {right}"
-    if loser.source == ANSWER:
-        return f"Correction: my earlier answer was wrong to say “{_plain(loser.text)}”: {right}"
-    fault = "was wrong" if witness else "was wrong or is out of date"
-    basis = f"“{_plain(loser.text)}” ({_plain(loser.source)})"
-    return f"Correction: my earlier answer {fault}. It rested on {basis}, but {right}"
+def _word_correction(clash: Clash) -> str:
+    old, right = clash.old, _cite(clash.new)
+    if old.source == ANSWER:
+        return f"Correction: my earlier answer was wrong to say “{_plain(old.text)}”: {right}."
+    basis = f"“{_plain(old.text)}” ({_plain(old.source)})"
+    return f"Correction: my earlier answer was wrong or is out of date. It rested on {basis}, but {right}."
 
 
 def _cite(fact: Fact) -> str:
@@ -233,4 +166,4 @@ def _cite(fact: Fact) -> str:
 
 def _plain(text: str) -> str:
     """A notice joins the conversation, which an LLM may read later."""
-    return one_line(screen_text(text))
+    return one_line(escape_delimiters(text, is_trusted=True))

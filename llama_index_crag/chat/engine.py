@@ -1,5 +1,6 @@
 """Corrective RAG as a chat engine."""
 
+from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from llama_index.core.callbacks import trace_method
 from llama_index.core.chat_engine.types import AgentChatResponse, BaseChatEngine, ChatMode, StreamingAgentChatResponse
 from llama_index.core.indices.base import BaseIndex
 from llama_index.core.llms import LLM, ChatMessage, ChatResponse, MessageRole
-from llama_index.core.memory import BaseMemory, ChatMemoryBuffer
+from llama_index.core.memory import BaseMemory
 from llama_index.core.postprocessor.types import BaseNodePostprocessor
 from llama_index.core.schema import QueryBundle
 from llama_index.core.tools import ToolOutput
@@ -23,20 +24,25 @@ from llama_index.core.utils import print_text
 from llama_index_crag.answer.check import CheckAnswer
 from llama_index_crag.chat.conflicts import settle_conflicts
 from llama_index_crag.chat.facts import ANSWER, LONGEST, Fact, FactKeeper, State
-from llama_index_crag.chat.follow_ups import Reading, read_message
+from llama_index_crag.chat.follow_ups import Reader, Reading
+from llama_index_crag.chat.memory import Transcript, typed_by_user
 from llama_index_crag.chat.prompts import ChatPrompts, Prompt, as_template
-from llama_index_crag.chat.rewording import Answered, rewording_query, search_for_message_if_refused
-from llama_index_crag.correction.run import Run
+from llama_index_crag.chat.rewording import Answered, search_for_message_if_refused
+from llama_index_crag.correction.record import is_from_web
+from llama_index_crag.correction.run import Conversation, Need, Run
 from llama_index_crag.engine import CorrectiveQueryEngine
 from llama_index_crag.postprocessor import CorrectivePostprocessor, Fallback
 from llama_index_crag.runtime.calls import AWAITING, BLOCKING, Calls, run_blocking
 from llama_index_crag.runtime.llm_caller import LLMCaller
+from llama_index_crag.runtime.nodes import text_of
 from llama_index_crag.runtime.options import check_type, parameter_names
 from llama_index_crag.sources import RetrieverSource
 from llama_index_crag.stores.base import StoreError
 from llama_index_crag.text.clean import one_line, printable
 
 History = list[ChatMessage] | None
+_REMEMBERED_PAGES = 20
+"""How many search results of earlier turns may lend their words to a later search."""
 UNREAD = "The conversation's facts could not be read, so the evidence was not compared with them."
 
 
@@ -69,73 +75,61 @@ class _Turn:
 
 
 class CorrectiveChatEngine(BaseChatEngine):
-    """A chat engine in which one bad turn does not poison the next. It replaces `condense_plus_context` mode.
+    """A chat engine that corrects what it retrieves for each turn. It replaces `condense_plus_context` mode.
 
     Build it with `from_index` or `from_defaults`. An engine is one conversation, which takes one turn at a time. A
     server builds one for each conversation with this constructor, over a query engine that they all share. A turn that
     fails, or a stream that is not read to its end, is not remembered.
 
-    **Follow-ups.** One LLM call rewrites a message so that it stands alone, before it is retrieved, graded or
-    searched. That call sees the last 12 messages of the user and the assistant, each cut to 400 characters. The first
-    question, small talk and messages of over 400 characters need no call. If the call fails, or its reply is not a
-    question or holds a figure that the user never gave (years aside), a rule puts the last question's subject in place
-    of the pronoun. The generator gets that one question and its evidence. Unlike the stock engine's, it sees neither
-    the conversation nor any system message in the memory, so give instructions as `system_prompt`.
+    **The generator** gets what it gets in the stock engine: the context prompt with the evidence, the system prompt,
+    whatever the memory recalls, and the message as it was typed. The oldest turns are left out where they would leave
+    no room for evidence. Each turn has the gap line and the deeper look of `CorrectiveQueryEngine`. The line is never
+    shown, and never enters the memory. In shadow mode every prompt is the stock engine's, and no facts are kept.
 
-    **Gaps.** Each turn is answered as `CorrectiveQueryEngine` answers a query, with the gap line and the deeper look.
-    The line is never shown, and never enters the memory.
+    **Follow-ups.** One LLM call words a question that stands alone, which is what is retrieved, graded and searched.
+    If that fails, a message that seems to point back is put after the last question. A third party is sent no word of
+    it that the user did not type, as `Privacy` describes.
 
-    **Rewording.** The same call decides whether a message, such as "say that more briefly" or "in French", only asks
-    for the last answer in another form. The generator then gets that answer and the evidence that it rested on, and
-    nothing is retrieved or searched. The response has the same sources, and its correction's `request` is
-    `follow_up`. If this object does not hold the answer's evidence, the answer's question is retrieved and corrected
-    again, and is refused if it has no evidence. That happens in shadow mode, and when the answer came from another
-    engine through `memory` or `chat_history`. If the generator reports a gap, the message is searched for as a
-    question, in the index and then in the fallback, provided that the policy allows a search after a refusal.
-    `check_answer` checks a reworded answer like any other, and its local check may flag a translation.
+    **Messages that seek nothing** in the documents, such as "What was my first question?", are recognised by the same
+    call. They count as small talk, so they are neither refused nor searched. For a first message that call is made
+    only just before a search or a refusal.
 
-    **Contradictions.** Each turn's evidence is compared with the facts that earlier turns kept. A local test pairs
-    strips that have a like subject but a different number, name or negation, of which one is verified or conflicted.
-    Strips about different years or names do not conflict, and two years conflict only after a verb such as "founded".
-    The local judge drops the pairs that agree, and one LLM call confirms at most 8 of the rest. Without an LLM, a pair
-    counts if both strips have the very same subject, or if the judge finds that one follows from the other once their
-    values are made the same.
+    **Rewording.** The call also recognises a wish, such as "in French", for the last answer in another form. The
+    generator then gets the evidence that this answer rested on, and nothing is retrieved. The response has the same
+    sources, and its correction's `request` is `follow_up`. If this object did not give that answer, its question is
+    retrieved again. After a gap line, the message is searched for in the index and then in the fallback.
 
-    An unverified fact is simply overruled. To break any other tie, each fallback is searched at most once, with no LLM
-    call and a deadline of its own. Neither side's own source counts. A strip that loses is withheld from the generator,
-    and the search result that overruled it is added, screened and within `max_tokens` like any evidence.
+    **Contradictions.** Each turn's evidence is compared with the facts that earlier turns kept. A local test, which
+    knows only English, pairs strips that have a like subject but a different number, name or negation. The local judge
+    drops the pairs that agree, and one LLM call confirms at most 8 of the rest. Without an LLM, a pair counts only if
+    both strips plainly have the same subject.
 
-    After a contradiction the answer ends with a notice in English: that an earlier answer was wrong, that a source
-    was overruled, or that two sources disagree. `response.metadata["notices"]` lists the notices, and the monitor's
-    record of the answer is without them.
-
-    The local test knows only English. It misses a contradiction that is in quite other words or in other units, or
-    that lies between opposites such as "permitted" and "forbidden". Summaries and turns in shadow mode keep no facts.
-
-    Shadow mode does not make this engine answer as the stock one does, since it still uses its own prompts. To leave a
-    chat's answers as they are, give the stock engine a `CorrectivePostprocessor` in shadow mode.
+    The answer then ends with a notice in English. It says that an earlier answer was wrong or is out of date, if that
+    rested on an unverified fact or on a document that has changed since. Otherwise it says that two sources disagree.
+    The current evidence stays as it is, and nothing is searched. `response.metadata["notices"]` lists the notices, and
+    the monitor's record of the answer is without them.
 
     Args:
         query_engine: Retrieves, corrects and answers. It is not changed, so many conversations may share it.
-        llm: Rewrites follow-ups, recognises a wish for a rewording, and confirms contradictions. Without one, rules
-            rewrite and confirm, and "say that more briefly" is answered afresh.
+        llm: Reads each follow-up, and confirms contradictions. Without one, every message but plain small talk is taken
+            to seek something in the documents.
         memory: Any LlamaIndex memory, which holds the messages. By default they are kept in this object.
         chat_history: Messages to start from. They replace those in `memory`.
         keeper: Holds the facts. By default they are kept in this process. If its store is down, a turn is answered
             without them.
         conversation_id: The name of this conversation's facts in the keeper, within the current tenant. By default it
             is a new, random name.
-        system_prompt: The generator's system message, in every answer. Braces in it are plain text. `GAP_RULE` is
-            added after it, except for small talk and in shadow mode. A refusal for lack of any evidence calls no LLM,
-            so to change its words or language, set the query engine's `refusal`.
+        system_prompt: A part of the generator's system message, in every answer. Braces in it are plain text.
+            `GAP_RULE` is added after it, except for small talk. No LLM writes a refusal for lack of any evidence, so to
+            change its words or language, set the query engine's `refusal`.
         context_prompt: Replaces the prompt that shows the evidence, which goes where it says `{context_str}`, or
             else at its end. It becomes the system message, followed by `system_prompt` and `GAP_RULE`.
         context_refine_prompt: Likewise replaces the prompt for evidence that did not fit into the first call. Its
             variables are `{context_msg}` and `{existing_answer}`.
         condense_prompt: Replaces the prompt that rewrites a follow-up. Its variables are `{chat_history}` and
-            `{question}`. The rule for recognising a rewording is put before it. Its reply is used if it is one line
-            of at most 400 characters that holds no figure which the user never gave.
-        skip_condense: Whether to take every message as it is. No follow-up is then rewritten or reworded.
+            `{question}`. The rules for recognising small talk and a rewording are put before it. Its reply is used if
+            it is one line of at most 400 characters.
+        skip_condense: Whether to retrieve for every message as it is, with no LLM call to read it.
         verbose: Whether to print the question that each message was read as.
 
     Raises:
@@ -167,16 +161,17 @@ class CorrectiveChatEngine(BaseChatEngine):
         self.callback_manager = query_engine.callback_manager
         self.keeper = keeper or FactKeeper()
         self.conversation_id = uuid4().hex if conversation_id is None else conversation_id
-        self.memory = ChatMemoryBuffer.from_defaults() if memory is None else memory
+        self.memory = Transcript() if memory is None else memory
         self._llm = None if llm is None else LLMCaller(llm)
         self._prompts = ChatPrompts(
             (system_prompt or "").strip(),
             as_template("context_prompt", context_prompt),
             as_template("context_refine_prompt", context_refine_prompt),
         )
-        self._condense_prompt = as_template("condense_prompt", condense_prompt)
+        self._reader = Reader(self._llm, as_template("condense_prompt", condense_prompt), self._prompts.system)
         self._skip_condense, self._verbose = skip_condense, verbose
         self._last: Answered | None = None
+        self._from_web: deque[str] = deque(maxlen=_REMEMBERED_PAGES)
         if chat_history is not None:
             self.memory.set(list(chat_history))
 
@@ -285,6 +280,7 @@ class CorrectiveChatEngine(BaseChatEngine):
         """Forget the messages and the facts. Fails with `StoreError` if the facts could not be deleted."""
         self.memory.reset()
         self._last = None
+        self._from_web.clear()
         self.keeper.store.delete(self.keeper.key(self.conversation_id))
 
     @trace_method("chat")
@@ -325,11 +321,15 @@ class CorrectiveChatEngine(BaseChatEngine):
         if not isinstance(message, str):
             raise TypeError(f"A message is a string; got {type(message).__name__}.")
         memory, key = self.memory, self.keeper.key(self.conversation_id)
-        engine = self._prompts.applied_to(self.query_engine)
+        run = self.query_engine.start_run(calls)
+        if not run.shadow:
+            run.parts.limits.check_question(message)
         if history is not None:
             await calls.either(memory.set, memory.aset, list(history))
-        history = await calls.either(memory.get_all, memory.aget_all)
-        run = engine.start_run(calls)
+        history = await calls.either(memory.get, memory.aget, input=message)
+        if not run.shadow:
+            history = self._prompts.history_that_fits(self.query_engine, history)
+        engine = self._prompts.applied_to(self.query_engine, history)
         facts: list[Fact] = []
         notices: list[str] = []
 
@@ -339,7 +339,8 @@ class CorrectiveChatEngine(BaseChatEngine):
             notices[:] = dict.fromkeys([*notices, *more])
 
         with run.counting():
-            reading = await self._read(calls, message, history)
+            reading = await self._read(run, message, history)
+            run.conversation = await self._describe_conversation(calls, message, history, reading)
             if last := self._answer_to_reword(run, reading):
                 last.resume(run, message)
                 notices += last.notices
@@ -352,15 +353,16 @@ class CorrectiveChatEngine(BaseChatEngine):
                 keeps_facts = False  # Saving would overwrite those that were not read.
                 run.warnings.append(UNREAD)
             await compare_with_facts()
-        query = QueryBundle(reading.question)
         if reading.answer:
-            query = rewording_query(reading, message, notices)
             search_for_message_if_refused(run, reading, message, _index_as_source(engine))
-        response = await engine.respond(run, query, streaming=streaming, on_new_evidence=compare_with_facts)
+        response = await engine.respond(
+            run, QueryBundle(message), streaming=streaming, on_new_evidence=compare_with_facts
+        )
 
         async def end_turn(text: str) -> None:
             said = [ChatMessage(message, role=MessageRole.USER), ChatMessage(text, role=MessageRole.ASSISTANT)]
             await calls.either(memory.put_messages, memory.aput_messages, said)
+            self._from_web += (text_of(node) for node in run.nodes if is_from_web(node))
             if not run.is_small_talk:
                 self._last = Answered.of(run, text, notices)
             if keeps_facts and (notices or not run.refused):  # Otherwise the user was told nothing.
@@ -368,12 +370,36 @@ class CorrectiveChatEngine(BaseChatEngine):
 
         return _Turn(reading.question, response, notices, end_turn)
 
-    async def _read(self, calls: Calls, message: str, history: list[ChatMessage]) -> Reading:
-        history = [] if self._skip_condense else history
-        reading = await read_message(calls, message, history, self._llm, self._condense_prompt)
+    async def _read(self, run: Run, message: str, history: list[ChatMessage]) -> Reading:
+        if self._skip_condense or not history:
+            reading = Reading(message)
+        elif run.shadow and self._llm:
+            reading = await self._reader.read_as_stock(run.calls, self._llm.llm, message, history)
+        else:
+            reading = await self._reader.read(run.calls, message, history)
         if self._verbose:
             print_text(f"Condensed question: {printable(one_line(reading.question))}", end="\n")
         return reading
+
+    async def _describe_conversation(
+        self, calls: Calls, message: str, history: list[ChatMessage], reading: Reading
+    ) -> Conversation:
+        need = reading.need if history or self._skip_condense or self.query_engine.corrector.shadow else None
+
+        async def read_need() -> Need:
+            """A first message is put to the LLM only now, since most never come to a search or a refusal."""
+            nonlocal need
+            need = need or await self._reader.need_of_first(calls, message)
+            return need
+
+        typed = await typed_by_user(calls, self.memory, history)
+        return Conversation(
+            public=[message, *typed, *self._from_web],
+            private=[self._prompts.system, *(said.content or "" for said in history)],
+            given=[text for text in (self._prompts.system, *typed) if text],
+            is_small_talk=reading.need == "nothing",
+            read_need=read_need,
+        )
 
     def _answer_to_reword(self, run: Run, reading: Reading) -> Answered | None:
         """The last answer with its evidence, if that is the one to reword and it was given to this tenant."""

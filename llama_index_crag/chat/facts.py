@@ -3,7 +3,7 @@
 import json
 import time
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import partial
@@ -19,7 +19,7 @@ from llama_index_crag.runtime.scope import current_tenant
 from llama_index_crag.stores.base import Clock, Store, digest, use_store
 from llama_index_crag.stores.memory import MemoryStore
 from llama_index_crag.strips import Passage, Refiner, score_by_overlap
-from llama_index_crag.strips.passage import Kind, lay_out, merge_spans, split_into_strips
+from llama_index_crag.strips.passage import Kind, lay_out, split_into_strips
 from llama_index_crag.text.words import Span, content_words
 from llama_index_crag.verdict import Verdict
 
@@ -36,10 +36,10 @@ class State(StrEnum):
     """How far a conversation trusts a fact.
 
     Attributes:
-        VERIFIED: It is a strip of a passage that was current and graded Correct.
-        UNVERIFIED: It is other evidence, a fact that has expired, or a sentence of an answer that `check_answer` found
-            unsupported.
-        CONFLICTED: Another source contradicts it, and nothing broke the tie.
+        VERIFIED: It is a strip of a passage of your own that was current and graded Correct.
+        UNVERIFIED: It is other evidence, such as a web page, a fact that has expired, or a sentence of an answer that
+            `check_answer` found unsupported.
+        CONFLICTED: Another of your documents contradicts it.
     """
 
     VERIFIED = "verified"
@@ -79,13 +79,14 @@ _FACTS_JSON = TypeAdapter(list[Fact])
 
 
 def facts_in(run: Run, now: float) -> list[Fact]:
-    """The evidence's strips that bear on the question. Only those of a current, Correct passage are verified."""
+    """The evidence's strips that bear on the question. Only those of own, current, Correct text are verified."""
     asked, facts = set(content_words(run.asked)), {}
     for graded in run.evidence:
         if graded.verdict is Verdict.INCORRECT and run.final_verdict is not Verdict.INCORRECT:
             continue  # Trimming spared it, but the answer has better evidence to rest on.
         text, title = graded.text, title_of(graded.node)
-        state = State.VERIFIED if graded.verdict is Verdict.CORRECT and not graded.stale else State.UNVERIFIED
+        is_verified = graded.verdict is Verdict.CORRECT and not graded.stale and not graded.external
+        state = State.VERIFIED if is_verified else State.UNVERIFIED
         named, counts = set(content_words(title)), Counter(content_words(text))
         about = tuple(sorted(asked & (named | set(counts)) | {word for word in named if counts[word] > 1}))
         headings, bearing = _find_headings(text), _spans_bearing_on(run.asked, text, title)
@@ -95,16 +96,6 @@ def facts_in(run: Run, now: float) -> list[Fact]:
                 fact = Fact(text[start:end], source_of(graded), now, graded.grade.score or 0.0, state, about)
                 facts[fact.key] = fact
     return list(facts.values())
-
-
-def strike_out(run: Run, wrong: Collection[tuple[str, str]]) -> None:
-    """Take the facts with these keys out of the run's chosen strips. A node goes if only its headings are left."""
-    for graded in run.evidence:
-        strips = _strips_given(run, graded)
-        kept = [span for span in strips if (graded.text[slice(*span)], source_of(graded)) not in wrong]
-        if kept != strips:
-            spans = () if _find_headings(graded.text).issuperset(kept) else merge_spans(graded.text, kept)
-            run.chosen[graded] = replace(run.chosen[graded], spans=spans)
 
 
 def source_of(graded: Graded) -> str:

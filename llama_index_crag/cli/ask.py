@@ -15,13 +15,13 @@ from typing import Any, Self, cast
 from llama_index.core.base.base_retriever import BaseRetriever
 from llama_index.core.indices.prompt_helper import PromptHelper
 from llama_index.core.llms import LLM, MockLLM
-from llama_index.core.memory import ChatMemoryBuffer
 from llama_index.core.response_synthesizers.context_only import ContextOnly
 from llama_index.core.schema import NodeWithScore
 
 from llama_index_crag.answer.refusal import DEFAULT_REFUSAL
 from llama_index_crag.answer.respond import EMPTY, NO_ANSWER
 from llama_index_crag.chat import CorrectiveChatEngine, FactKeeper
+from llama_index_crag.chat.memory import Transcript
 from llama_index_crag.cli import terminal
 from llama_index_crag.cli.arguments import SOURCES
 from llama_index_crag.cli.assembly import check_folders, choose_grader, choose_llm, indexed_folders
@@ -64,10 +64,10 @@ def run_chat(args: Namespace) -> int:
     setup = _Setup(args)
     with setup.opened():
         pass  # Index the folders and load the grader before the user types anything.
-    llm, memory, keeper, status = setup.llm, ChatMemoryBuffer.from_defaults(), FactKeeper(), 0
+    llm, memory, keeper, status = setup.llm, Transcript(), FactKeeper(), 0
     for message in _read_messages():
         if message == "/reset":
-            memory, keeper = ChatMemoryBuffer.from_defaults(), FactKeeper()
+            memory, keeper = Transcript(), FactKeeper()
             continue
         try:
             # Opened for each turn, so that no lock is held while the user thinks, and edited files are seen.

@@ -7,12 +7,14 @@ from statistics import fmean
 from llama_index.core.schema import NodeWithScore
 
 from llama_index_crag.correction.naming import misnamed
+from llama_index_crag.correction.notes import guard_metadata
 from llama_index_crag.correction.record import Judgement
 from llama_index_crag.correction.run import NOTHING_RETRIEVED, UNGRADED, UNKNOWN_CONFIDENCE, Graded, Run, traced
 from llama_index_crag.correction.spans import describe_grading, describe_retrieval
 from llama_index_crag.graders.base import NODE_UNREADABLE, STEPPED_DOWN, Grade, ask_grader
 from llama_index_crag.runtime.nodes import copy_of, has_image, is_blank, text_of
 from llama_index_crag.sources.base import Source
+from llama_index_crag.strips.screen import screen_strips, screen_text
 from llama_index_crag.verdict import Verdict, rescale
 
 _NO_TIME = Grade(None, "the local models could not meet Limits(deadline=...)")
@@ -63,7 +65,10 @@ def judge_without_grading(run: Run) -> Judgement | None:
 
 
 def admit(run: Run, nodes: Sequence[NodeWithScore], source: Source | None = None) -> list[Graded]:
-    """Private, still ungraded copies of the nodes, less the blank ones. Unusable and oversized ones are marked."""
+    """Private, still ungraded copies of the nodes, less the blank ones. Unusable and oversized ones are marked.
+
+    Untrusted ones are screened here, so that text which no generator will see earns no grade.
+    """
     parts, nodes = run.parts, list(nodes)
     for node in nodes:
         if not isinstance(node, NodeWithScore):
@@ -82,13 +87,43 @@ def admit(run: Run, nodes: Sequence[NodeWithScore], source: Source | None = None
         skipped = parts.limits.excess(place, text) if is_readable else "it has no text"
         given = Grade(0.0, f'it is about "{name}", which the question does not name') if name else Grade(None, skipped)
         gradable = not (skipped or name)
-        admitted.append(Graded(copy_of(node), text, given, parts.grader.thresholds, source, why_stale, gradable, name))
+        graded = Graded(copy_of(node), text, given, parts.grader.thresholds, source, why_stale, gradable, name)
+        admitted.append(_screened(run, graded) if graded.external or parts.policy.screen_local else graded)
     return admitted
+
+
+def _screened(run: Run, graded: Graded) -> Graded:
+    """A node that is not graded, as an oversized one is not, is screened only once its strips have been chosen."""
+    guard_metadata(graded.node, screen_text)
+    dropped = screen_strips(graded.text, [(0, len(graded.text))]).dropped if graded.gradable else ()
+    graded = replace(graded, is_trusted=False, dropped=dropped)
+    if not dropped:
+        return graded
+    run.warnings.append(dropped_warning(graded))
+    if not graded.screened_text.strip() or forbids_remainder(run, graded):
+        return replace(graded, grade=Grade(0.0, "it gives the model orders"), gradable=False)
+    return graded
+
+
+def dropped_warning(graded: Graded) -> str:
+    return f"Dropped text addressed to the model, from {graded.origin}."
+
+
+def forbids_remainder(run: Run, graded: Graded) -> bool:
+    """What was dropped from the user's own text may have changed the meaning of the rest, which is then in doubt."""
+    return bool(graded.dropped) and not graded.external and run.parts.policy.wants_certainty
 
 
 def nodes_to_grade(admitted: Sequence[Graded]) -> list[NodeWithScore]:
     """What a grader is shown: further copies, so that it cannot change the evidence."""
-    return [copy_of(graded.node) for graded in admitted if graded.gradable]
+    return [_node_to_grade(graded) for graded in admitted if graded.gradable]
+
+
+def _node_to_grade(graded: Graded) -> NodeWithScore:
+    node = copy_of(graded.node)
+    if graded.dropped:
+        node.node.set_content(graded.screened_text)
+    return node
 
 
 async def grade(

@@ -6,12 +6,19 @@ from functools import partial
 from llama_index.core.schema import NodeWithScore
 
 from llama_index_crag.correction.deeper import look_deeper
-from llama_index_crag.correction.grade import admit_retrieval, grade_retrieval, has_grader_failed, judge
+from llama_index_crag.correction.grade import (
+    admit_retrieval,
+    forbids_remainder,
+    grade_retrieval,
+    has_grader_failed,
+    judge,
+)
 from llama_index_crag.correction.refine import Strips, recompose_evidence, refine
 from llama_index_crag.correction.run import Graded, Run, traced
-from llama_index_crag.correction.search import search, sources_left, sources_to_search
+from llama_index_crag.correction.search import search, sources_to_search
 from llama_index_crag.correction.spans import describe_correction
 from llama_index_crag.errors import GradingError
+from llama_index_crag.text.question import Request, RequestKind
 from llama_index_crag.verdict import Verdict
 
 
@@ -21,26 +28,34 @@ async def correct(run: Run, question: str, nodes: Sequence[NodeWithScore]) -> No
     with run.correcting(run.parts.limits.deadline):
         admit_retrieval(run, question, nodes)
         await grade_retrieval(run)
-        if _has_no_grades(run):
-            return await _pass_on_untrimmed(run)
-
-        deeper = {} if run.judgement.verdict is Verdict.CORRECT else await look_deeper(run)
-        is_answered = Verdict.CORRECT in (run.judgement.verdict, judge(list(deeper)).verdict)
-        sources = () if is_answered else sources_to_search(run)
-        searching = partial(search, run, sources, [*run.local, *deeper])
-        if run.judgement.verdict is Verdict.INCORRECT:
-            results = await searching()
-            internal = await refine(run, _suspects(run, is_replaced=bool(results)), trim=False)
-        elif sources:
-            results, internal = await run.calls.alongside(searching, partial(refine, run, _worth_refining(run)))
+        if any(forbids_remainder(run, graded) for graded in run.local) and not run.is_small_talk:
+            run.final_verdict, run.refused_by = Verdict.AMBIGUOUS, "policy"
+        elif _has_no_grades(run):
+            await _pass_on_untrimmed(run)
         else:
-            results, internal = [], await refine(run, _worth_refining(run))
+            await _act_on_verdict(run)
+        if run.refused and await run.need() == "nothing":
+            run.request, run.refused_by = Request(RequestKind.SMALL_TALK), None
 
-        internal = {**internal, **deeper}
-        run.final_verdict, results = _reach_final_verdict(run, internal, results, is_answered=is_answered)
-        strips = {**internal, **await refine(run, results)} if _may_answer(run) else _ungraded_of(internal)
-        await recompose_evidence(run, strips)
-        await _replace_screened_out_evidence(run)
+
+async def _act_on_verdict(run: Run) -> None:
+    deeper = {} if run.judgement.verdict is Verdict.CORRECT else await look_deeper(run)
+    is_answered = Verdict.CORRECT in (run.judgement.verdict, judge(list(deeper)).verdict)
+    sources = () if is_answered else await sources_to_search(run)
+
+    if run.judgement.verdict is Verdict.INCORRECT:
+        refining = partial(refine, run, list(filter(run.only_suspects, run.local)), trim=False)
+    else:
+        refining = partial(refine, run, _worth_refining(run))
+    if sources:
+        results, internal = await run.calls.alongside(partial(search, run, sources, [*run.local, *deeper]), refining)
+    else:
+        results, internal = [], await refining()
+
+    internal = {**internal, **deeper}
+    run.final_verdict, results = _reach_final_verdict(run, internal, results, is_answered=is_answered)
+    strips = {**internal, **await refine(run, results)} if _may_answer(run) else _ungraded_of(internal)
+    await recompose_evidence(run, strips)
 
 
 def _has_no_grades(run: Run) -> bool:
@@ -66,11 +81,6 @@ def _ungraded_of(strips: Strips) -> Strips:
     return {graded: kept for graded, kept in strips.items() if graded.missed}
 
 
-def _suspects(run: Run, *, is_replaced: bool) -> list[Graded]:
-    """The nodes of an Incorrect retrieval that stay until an LLM agrees. Results replace only those far off topic."""
-    return [g for g in run.local if run.only_suspects(g) and not (is_replaced and g.is_off_topic)]
-
-
 def _reach_final_verdict(
     run: Run, internal: Strips, results: list[Graded], *, is_answered: bool
 ) -> tuple[Verdict, list[Graded]]:
@@ -93,19 +103,6 @@ def _may_answer(run: Run) -> bool:
     return run.parts.policy.accepts_ambiguous(run.judgement)
 
 
-async def _replace_screened_out_evidence(run: Run) -> None:
-    """Screening may leave nothing of nodes that seemed to help. The sources that were spared then get their turn."""
-    while not run.nodes and any(evidence.dropped for evidence in run.evidence.values()):
-        if not (results := await search(run, sources_left(run), run.known)):
-            return
-        run.final_verdict = judge(results).verdict
-        if not _may_answer(run):
-            run.refused_by = "policy"
-            return
-        run.refused_by = None
-        await recompose_evidence(run, await refine(run, results))
-
-
 async def _pass_on_untrimmed(run: Run) -> None:
     """For nodes without grades: give them on whole, as far as a token cap allows, unless the policy forbids it."""
     policy, run.final_verdict = run.parts.policy, run.judgement.verdict
@@ -116,5 +113,3 @@ async def _pass_on_untrimmed(run: Run) -> None:
     if strips and run.judgement.ungraded:
         strips |= await look_deeper(run)
     await recompose_evidence(run, strips)
-    if run.judgement.trusted_above is not None:
-        await _replace_screened_out_evidence(run)

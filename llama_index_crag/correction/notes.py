@@ -5,7 +5,7 @@ being immutable, is shared rather than repeated by every copy. Notes are output:
 """
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +21,7 @@ DEFAULT_NOTICE = (
     "NOTICE, not a document: nothing was found that answers this question. "
     "Say that you found nothing, and do not answer from prior knowledge."
 )
-SMALL_TALK_NOTICE = "NOTICE, not a document: this message is small talk and needs no documents. Reply to it briefly."
+SMALL_TALK_NOTICE = "NOTICE, not a document: this message is small talk and needs no documents. Just reply to it."
 
 
 def add_note(
@@ -54,6 +54,19 @@ def tell_generator(node: NodeWithScore, key: str, message: str) -> None:
     """Show a line to the LLM beside the node's text. As metadata it reaches any template and any engine."""
     node.node.metadata[key] = message
     node.node.excluded_embed_metadata_keys.append(key)
+
+
+def guard_metadata(node: NodeWithScore, make_safe: Callable[[str], str]) -> None:
+    """Hide each entry that `make_safe` changes from the LLM, and show the safe form under another key."""
+    inner = node.node
+    for key, value in list(inner.metadata.items()):
+        if key == KEY or key in inner.excluded_llm_metadata_keys:
+            continue
+        name, text = make_safe(str(key)), make_safe(str(value))
+        if (name, text) != (str(key), str(value)):
+            inner.excluded_llm_metadata_keys.append(key)
+            if name and text:
+                tell_generator(node, f"{name} (screened)", text)
 
 
 def write_record(correction: Correction, *other_notes: dict[str, Any]) -> str:

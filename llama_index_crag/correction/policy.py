@@ -65,12 +65,15 @@ class Policy:
         search_on_refusal: Whether this package's engines look deeper and search the sources that are left after a gap
             line or a refusal, and then answer again. After a Correct verdict, the choice for `incorrect` says whether
             to search, and whether Ambiguous results will do.
+        screen_local: Whether to screen your own text as a third party's is, for an index of untrusted uploads. That can
+            drop an honest sentence and so change what the rest means. If a retrieved node loses text, a policy that
+            never answers from Ambiguous evidence, such as `Policy.strict`, therefore refuses.
 
     **Asking the generator first.** With `ambiguous="answer_then_search"` the generator gets the Ambiguous nodes first,
     and only a gap leads to the fallback. Choose it if your generator admits gaps reliably, and searches cost money or
     questions should stay private. A question that needs the fallback then costs a second call. The postprocessor never
     sees the answer, so in a stock engine this choice raises `ValueError` at the first query. `correct` and `retrieve`
-    leave an Ambiguous verdict unsearched, unless screening drops all the evidence.
+    leave an Ambiguous verdict unsearched.
 
     **Clarifying and handing over.** Both set `refused`, `action` and `message` on the `Correction`. This package's
     engines give the message without calling the generator. In a stock engine, the postprocessor returns a notice node
@@ -111,6 +114,7 @@ class Policy:
     combine: Literal["best", "mean"] = "best"
     trust_above: float | None = None
     search_on_refusal: bool = True
+    screen_local: bool = False
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -129,7 +133,7 @@ class Policy:
             raise ValueError("holding_message= must be the text to give after a hand-over.")
         if self.hand_over_timeout is not None and self.hand_over_timeout != "auto":
             check_seconds("hand_over_timeout", self.hand_over_timeout)
-        for name in ("external", "search_on_refusal"):
+        for name in ("external", "search_on_refusal", "screen_local"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"Policy({name}={getattr(self, name)!r}) must be True or False.")
         if self.answers_first and not self.search_on_refusal:
@@ -153,10 +157,11 @@ class Policy:
 
         Args:
             hand_over: The function that is given each unanswered question. Without it, such a question is refused.
-            **options: `must_name`, `holding_message`, `hand_over_timeout` and `combine`, as for `Policy`. Any other
-                option raises `TypeError`.
+            **options: `must_name`, `holding_message`, `hand_over_timeout`, `combine` and `screen_local`, as for
+                `Policy`. Any other option raises `TypeError`.
         """
-        if loose := sorted(set(options) - {"must_name", "holding_message", "hand_over_timeout", "combine"}):
+        allowed = {"must_name", "holding_message", "hand_over_timeout", "combine", "screen_local"}
+        if loose := sorted(set(options) - allowed):
             raise TypeError(f"Policy.strict does not take {', '.join(loose)}; build a Policy(...) of your own instead.")
         end = "refuse" if hand_over is None else "hand_over"
         options |= dict.fromkeys(("ambiguous", "incorrect", "stale"), f"search_then_{end}") | {"ungraded": end}
@@ -172,12 +177,17 @@ class Policy:
         return self.ambiguous == "answer_then_search"
 
     def may_search_late(self, judgement: Judgement) -> bool:
-        """Internal: whether the fallback may be searched once an answer, or screening, shows the evidence to fail."""
+        """Internal: whether the fallback may be searched once an answer shows the evidence to fail."""
         return "search" in self._choice(judgement)
 
     def accepts_ambiguous(self, judgement: Judgement) -> bool:
         """Internal: whether evidence that is still Ambiguous after the search may be answered from."""
-        return self._choice(judgement) in _ANSWERS_FROM_AMBIGUOUS and self.ambiguous in _ANSWERS_FROM_AMBIGUOUS
+        return self._choice(judgement) in _ANSWERS_FROM_AMBIGUOUS and not self.wants_certainty
+
+    @property
+    def wants_certainty(self) -> bool:
+        """Internal: whether Ambiguous evidence is never answered from."""
+        return self.ambiguous not in _ANSWERS_FROM_AMBIGUOUS
 
     def action(self, refused: Correction) -> str:
         """Internal: what takes the place of a refusal, which is "clarify", "hand_over", or "" for nothing."""

@@ -1,4 +1,4 @@
-"""Removing personal details and keys from a query before it goes to a third party's search."""
+"""Removing private words, personal details and keys from a query before it goes to a third party's search."""
 
 import inspect
 import logging
@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+import regex
+
 from llama_index_crag.runtime.options import check_type
 from llama_index_crag.runtime.secrets import KEY_SHAPE
 from llama_index_crag.text.clean import without_invisible
-from llama_index_crag.text.words import Span, content_words
+from llama_index_crag.text.words import STOP_WORDS, Span, content_words
 
 _log = logging.getLogger("llama_index_crag")
 
@@ -20,27 +22,31 @@ _log = logging.getLogger("llama_index_crag")
 class Privacy:
     """What is removed from a search query before it goes to a third party, such as Tavily or Wikipedia.
 
-    The question is redacted before it is rewritten as a query, and the query is redacted again. If nothing searchable
-    is left, nothing is sent. Each entry of `Correction.hops` holds the query as it was sent. What goes to your own
-    retrievers, to the grader and to the generator is not redacted.
+    **Your documents' words stay with you.** A query loses each word that your documents or a chat's earlier answers
+    hold, unless the user typed it or a third party gave it. So a follow-up about "that company" is searched without
+    the name that only a confidential note revealed.
 
-    Redaction matches patterns. Years, ranges, dates, prices, versions, ISBNs and part numbers stay. So do names,
-    addresses, diagnoses and secrets in plain words, unless your `patterns` or `hook` catch them. A phone number also
-    stays if its layout is unusual, or if it is bare digits without a word such as "call" before it.
+    **The user's own words are redacted** by patterns. Years, ranges, dates, prices, versions, ISBNs and part numbers
+    stay. So do names, addresses and diagnoses, since a search needs them as often as not, and only you can tell:
+    catch them with `patterns` or `hook`.
+
+    If nothing searchable is left, nothing is sent. Each entry of `Correction.hops` holds the query as it was sent. What
+    goes to your own retrievers, to the grader and to the generator is left as it is.
 
     No key appears in this package's reprs, JSON, pickles, logs, errors or records, even if a server echoes it.
     LlamaIndex's own objects make no such promise. Its `OpenAI` shows the key in its repr, and its spans and callback
     events hold the server's raw reply.
 
     Args:
-        redact: Whether to remove e-mail addresses, phone numbers, card numbers and IBANs whose checksum is right, and
-            tokens that look like keys, including UUIDs and hashes.
+        redact: Whether to remove e-mail addresses, phone numbers, card numbers and IBANs whose checksum is right,
+            identity and account numbers, labelled secrets such as passwords and PINs, and tokens that look like keys,
+            including UUIDs and hashes.
         patterns: Regular expressions whose matches are removed too, even with `redact=False`.
         hook: A function that gets the redacted query, and returns the one to send, or None to send nothing. If it
             raises, or returns anything else, nothing is sent. Its result is not redacted again. It cannot be async, so
             keep it quick.
-        follow_up: Whether text from your own documents and retrievers may shape a further query to a third party. By
-            default that text never leaves for a search.
+        follow_up: Whether text from your own documents and retrievers may shape a query to a third party, as in a
+            chat's follow-up or a second hop. By default that text never leaves for a search.
 
     Examples:
         >>> privacy = Privacy(patterns=["ACME-[0-9]+"], hook=lambda query: None if "salary" in query else query)
@@ -102,6 +108,20 @@ class Privacy:
         return " ".join(" ".join([*parts, text[at:]]).split())
 
 
+def without_private_words(query: str, public: Sequence[str], private: Sequence[str]) -> str:
+    """The query without each word that a private text holds, and no public one. Lower-case function words stay."""
+    written = {word.casefold() for text in public for word in _SPOKEN_WORD.findall(text)}
+    new = {word for word in _SPOKEN_WORD.findall(query) if word.casefold() not in written and word not in STOP_WORDS}
+    if not new:
+        return query
+    # "days" for the user's "day" gives nothing away, but a name that only looks like a form of it might.
+    stems = set(content_words(" ".join(written)))
+    new = {word for word in new if not (word.islower() and word.isalpha() and stems.intersection(content_words(word)))}
+    secret = without_invisible("\n".join(private)).casefold()
+    hidden = {word for word in new if word.casefold() in secret}
+    return " ".join(_SPOKEN_WORD.sub(lambda word: "" if word[0] in hidden else word[0], query).split())
+
+
 def _compile_pattern(place: int, pattern: object) -> re.Pattern[str]:
     if not isinstance(pattern.pattern if isinstance(pattern, re.Pattern) else pattern, str):
         raise TypeError(f"patterns[{place}] must be a regular expression over text; got {type(pattern).__name__}.")
@@ -111,6 +131,9 @@ def _compile_pattern(place: int, pattern: object) -> re.Pattern[str]:
         raise ValueError(f"patterns[{place}] is no regular expression ({error}); use re.escape for text.") from None
 
 
+# In a script without spaces, each character counts as a word.
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_SPOKEN_WORD = regex.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]")
 _LETTER = r"A-Za-z0-9À-\u052f"
 _EMAIL = re.compile(
@@ -142,9 +165,28 @@ _CATALOGUE_LABEL = re.compile(
     re.IGNORECASE,
 )
 _LABELLED_KEY = re.compile(
-    r"(?:\bBearer |(?:api[-_ ]?key|access[-_ ]key|token|secret|passw(?:or)?d|[?&]key)"
-    r"['\"]?(?: ?(?P<equals>=) ?|: ?| is )['\"]?)(?P<it>[^\s'\"&]{6,})",
+    r"(?:\b(?:Bearer|Authorization: Basic) "
+    r"|(?:api[-_ ]?key|(?:access|private|secret|licen[cs]e|product)[-_ ]key|token|secret|[?&]key|(?P<password>"
+    r"pass(?:w(?:or)?d|wort|phrase|code))|(?<![a-z])(?:pwd?|pass(?= ?[=:])))"
+    r"['\"]?(?: ?(?P<equals>=) ?|: ?| (?:is|was) |(?(password) |(?!))))"
+    r"(?P<it>'[^']{1,99}'|\"[^\"]{1,99}\"|[^\s'\"&]+)",
     re.IGNORECASE,
+)
+_LOGIN = re.compile(r"(?<!\S)(?:-[uU]|--(?:proxy-)?user|--auth)[ =]?(?P<it>[^\s:]+:\S+)")
+# A few words may stand between a label and its number, as in "my passport number is".
+_LABELLED_NUMBER = re.compile(
+    r"\b(?:(?P<short>cv[vc]2?|csc|(?:security|verification|one-time) code|otp|(?-i:PIN)|(?:my|our|the) pin)"
+    r"|ssn|social security|passport|national (?:insurance|id)|nino|(?-i:NI|SIN|TIN|EIN|ID)|nhs|medicare|tax id"
+    r"|(?:driver['’]?s|driving) licen[cs]e|identity|account|routing|sort code|aadhaa?r|cpf|dni|bsn)"
+    r"(?:[ .:#=]{1,3}(?:number|no|nr|code|card|is|was)\b){0,3}[ .:#=]{0,3}"
+    r"(?P<it>(?-i:[A-Z]{2} (?=\d))?(?=[a-z-]{0,6}\d)[a-z0-9]+(?:[.-][a-z0-9]+| \d+\b| (?-i:[A-D])\b)*+)",
+    re.IGNORECASE,
+)
+# These layouts are those of identity numbers in the US, the UK, Brazil and China, and of an AWS secret.
+_UNLABELLED = re.compile(
+    r"(?<![\w/-])(?:\d{3}([- ])\d\d\1\d{4}|[A-Z]{2} ?\d\d ?\d\d ?\d\d ?[A-D]|\d{3}\.\d{3}\.\d{3}-\d\d"
+    r"|\d{6}(?:19|20)\d{9}[\dX]|(?=\S*[A-Z]{3})(?=\S*[a-z])(?=\S*\d)[A-Za-z0-9+/]{40})(?![\w/-])",
+    re.ASCII,
 )
 _WORD = re.compile(r"[^\W\d_]+(?:[-_][^\W\d_]+)*[.,;:?!)]*")
 _LONG = re.compile(r"[A-Za-z0-9+_=-]{20,}")
@@ -156,12 +198,22 @@ def _personal_spans(text: str) -> list[Span]:
     """Where the text holds personal details or keys. The spans are in no order, and may overlap."""
     text = _NOT_ASCII.sub(lambda char: _fold_character(char[0]), text)
     spans = [hit.span() for pattern in (_EMAIL, KEY_SHAPE) for hit in pattern.finditer(text)]
-    spans += (hit.span("it") for hit in _ANNOUNCED_PHONE.finditer(text))
-    spans += (hit.span("it") for hit in _LABELLED_KEY.finditer(text) if hit["equals"] or not _WORD.fullmatch(hit["it"]))
+    spans += (hit.span("it") for pattern in (_ANNOUNCED_PHONE, _LOGIN) for hit in pattern.finditer(text))
+    spans += (hit.span("it") for hit in _LABELLED_KEY.finditer(text) if _is_labelled_key(hit))
+    spans += (hit.span("it") for hit in _LABELLED_NUMBER.finditer(text) if _is_labelled_number(hit))
     spans += (hit.span() for hit in _LONG.finditer(text) if _is_random(hit[0]))
-    phones = (hit.span() for hit in _PHONE.finditer(text))
-    spans += (span for span in phones if not _CATALOGUE_LABEL.search(text, max(span[0] - 24, 0), span[0]))
+    numbers = (hit.span() for pattern in (_PHONE, _UNLABELLED) for hit in pattern.finditer(text))
+    spans += (span for span in numbers if not _CATALOGUE_LABEL.search(text, max(span[0] - 24, 0), span[0]))
     return [*spans, *_card_spans(text), *_iban_spans(text)]
+
+
+def _is_labelled_key(hit: re.Match[str]) -> bool:
+    """In "the password is wrong" and "token: 401" a plain word or a short number follows, and is no key."""
+    return bool(hit["equals"]) or (len(hit["it"].rstrip(".,;:?)")) >= 6 and not _WORD.fullmatch(hit["it"]))
+
+
+def _is_labelled_number(hit: re.Match[str]) -> bool:
+    return sum(map(str.isdigit, hit["it"])) >= (3 if hit["short"] else 6)
 
 
 def _fold_character(char: str) -> str:

@@ -22,6 +22,11 @@ LOCAL = "local"
 PASSED_THROUGH = (RequestKind.OVERVIEW, RequestKind.SMALL_TALK, RequestKind.FOLLOW_UP)
 
 
+def is_from_web(node: NodeWithScore) -> bool:
+    """Whether the node's note says that a third party supplied it."""
+    return bool(node.node.metadata.get(KEY, {}).get("web"))
+
+
 @dataclass(frozen=True)
 class NodeGrade:
     """What became of one node. `Correction.grades` and `Hop.grades` hold these.
@@ -325,7 +330,7 @@ class Correction:
     @property
     def from_web(self) -> bool:
         """Whether the evidence holds text from a third party, so that the answer may rest on that text."""
-        return any(node.node.metadata[KEY].get("web") for node in self.nodes)
+        return any(map(is_from_web, self.nodes))
 
     @property
     def passed_through(self) -> bool:

@@ -34,16 +34,18 @@ from llama_index_crag.correction.record import (
     Stage,
     Usage,
 )
+from llama_index_crag.errors import DeadlineError
 from llama_index_crag.graders.base import DOUBTED, OFF_TOPIC, PARTLY_UNREAD, SEEN, STEPPED_DOWN, UNREAD, Grade, Grader
-from llama_index_crag.runtime.calls import Calls
+from llama_index_crag.runtime.calls import Calls, Work
 from llama_index_crag.runtime.llm_caller import LLMCaller
 from llama_index_crag.runtime.nodes import file_name_of, is_media, origin_of, title_of
-from llama_index_crag.runtime.scope import Ledger, Spending, counting, current_tenant, deadline
+from llama_index_crag.runtime.scope import Ledger, Spending, counting, current_tenant, deadline, within_deadline
 from llama_index_crag.runtime.secrets import describe_error
 from llama_index_crag.runtime.tracing import Description, Tracer, span_name
 from llama_index_crag.sources.base import Source
 from llama_index_crag.sources.own_index import OwnIndex
 from llama_index_crag.strips import Kept, Passage, Refiner
+from llama_index_crag.strips.screen import blanked
 from llama_index_crag.text.clean import clean_question
 from llama_index_crag.text.question import Request, RequestKind, read_request
 from llama_index_crag.text.words import Span
@@ -164,6 +166,10 @@ class Graded:
     gradable: bool = True
     misnamed: str = ""
     """The name of what the node is about, if the question must give it and does not."""
+    is_trusted: bool = True
+    """Whether its text reaches an LLM as written. Any other is screened."""
+    dropped: tuple[Span, ...] = ()
+    """The strips that screening took out, since they address the model."""
 
     @property
     def origin(self) -> str:
@@ -215,11 +221,16 @@ class Graded:
         return None if self.grade.score is None else self.thresholds.verdict(self.grade.score)
 
     @cached_property
+    def screened_text(self) -> str:
+        """What graders read."""
+        return blanked(self.text, self.dropped)
+
+    @cached_property
     def passage(self) -> Passage:
         grade, title = self.grade, title_of(self.node)
         verdict = None if is_media(self.node) else self.verdict  # A caption is graded, but never trimmed.
         picked = grade.picks, grade.answer, grade.strip_scores
-        return Passage(self.text, title, grade.score, verdict, *picked, origin=origin_of(self.node))
+        return Passage(self.screened_text, title, grade.score, verdict, *picked, origin=origin_of(self.node))
 
     @property
     def original(self) -> Original:
@@ -237,8 +248,30 @@ class Evidence:
 
     spans: tuple[Span, ...] = ()
     dropped: tuple[Span, ...] = ()
-    """Strips that were left out because they address the model."""
+    """Strips that were chosen, and then left out because they address the model."""
     condensed: str = ""
+
+
+Need = Literal["documents", "nothing", "unknown"]
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """What a chat knows of the message that a run corrects for.
+
+    Attributes:
+        public: What the user has typed, and what third parties have given. Their words may go into a search.
+        private: All else that was said, which may quote the documents.
+        given: What an answer may rest on besides the evidence: the system prompt and the user's earlier messages.
+        is_small_talk: Whether the message is already known to seek nothing in the documents.
+        read_need: Finds out what the message seeks. It may cost an LLM call, so it is asked only where that matters.
+    """
+
+    public: Sequence[str]
+    private: Sequence[str]
+    given: Sequence[str]
+    is_small_talk: bool
+    read_need: Work[Need]
 
 
 Reader = Literal["our engine", "stock engine"]
@@ -270,6 +303,7 @@ class Run:
     """Whose generator will read the evidence. With None the caller gets the correction, and nothing may follow."""
     index: OwnIndex | None = None
     """Where to look deeper."""
+    conversation: Conversation | None = None
 
     # The question.
     asked: str = ""
@@ -314,7 +348,17 @@ class Run:
         self.asked, self.question = asked, clean_question(asked)
         if not self.question.strip():
             raise ValueError("The question is blank, so there is nothing to grade the nodes against.")
-        self.request = read_request(self.question)
+        is_small_talk = self.conversation is not None and self.conversation.is_small_talk
+        self.request = Request(RequestKind.SMALL_TALK) if is_small_talk else read_request(self.question)
+
+    async def need(self) -> Need:
+        """A query always seeks something in the documents, but a chat's message may not."""
+        if self.conversation is None:
+            return "documents"
+        try:
+            return await within_deadline(self.calls, self.conversation.read_need)
+        except DeadlineError:
+            return "documents"
 
     @property
     def refused(self) -> bool:
@@ -452,7 +496,7 @@ class Run:
                 kept=sum(end - start for start, end in evidence.spans),
                 stale=graded.stale,
                 misnamed=graded.misnamed,
-                dropped=evidence.dropped,
+                dropped=graded.dropped or evidence.dropped,
             )
             for graded, evidence in pairs
         )

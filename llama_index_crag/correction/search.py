@@ -1,16 +1,17 @@
 """The fallback: searching sources, hop by hop, until the evidence suffices."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
-from llama_index.core.schema import NodeWithScore
+from llama_index.core.schema import MetadataMode, NodeWithScore
 
 from llama_index_crag.correction.grade import admit, grade_results, judge
+from llama_index_crag.correction.privacy import without_private_words
 from llama_index_crag.correction.record import Hop, Outcome
 from llama_index_crag.correction.run import Graded, Run, traced
 from llama_index_crag.correction.spans import describe_search
-from llama_index_crag.runtime.scope import counting, time_left, within_deadline
+from llama_index_crag.errors import DeadlineError, SearchError
+from llama_index_crag.runtime.scope import counting, deadline, time_left, within_deadline
 from llama_index_crag.runtime.secrets import describe_error
 from llama_index_crag.sources.attempts import counting_hung_threads, refuse_if_hung
 from llama_index_crag.sources.base import Source
@@ -19,12 +20,18 @@ from llama_index_crag.sources.query import clip, query_key, reformulations, rewr
 from llama_index_crag.text.words import content_words
 from llama_index_crag.verdict import Verdict
 
+THIRD_PARTY_SECONDS = 30.0
+"""How long a third party's source is waited for, if it has no guard and the correction has no deadline."""
 
-def sources_to_search(run: Run) -> tuple[Source, ...]:
-    """Those that the policy allows for a retrieval that is not Correct."""
-    if not run.parts.policy.searches(run.judgement):
-        return ()
-    return run.parts.stale_sources if run.judgement.stale else run.parts.sources
+
+async def sources_to_search(run: Run) -> tuple[Source, ...]:
+    """Those that the policy allows for a retrieval that is not Correct.
+
+    A message that may seek nothing is answered first. If it did seek something, a gap line leads to the search.
+    """
+    sources = run.parts.stale_sources if run.judgement.stale else run.parts.sources
+    is_allowed = bool(sources) and run.parts.policy.searches(run.judgement)
+    return sources if is_allowed and await run.need() == "documents" else ()
 
 
 def sources_left(run: Run) -> list[Source]:
@@ -33,13 +40,16 @@ def sources_left(run: Run) -> list[Source]:
     if not parts.policy.may_search_late(run.judgement):
         return []
     if run.judgement.stale:
-        return not_yet_searched(run, parts.stale_sources)
-    may_be_stale = "search" in parts.policy.stale and any(graded.stale and graded.helps for graded in run.local)
-    first = parts.stale_sources if may_be_stale else ()
-    return not_yet_searched(run, list({id(source): source for source in (*first, *parts.sources)}.values()))
+        return _not_yet_searched(run, parts.stale_sources)
+    stale = [graded for graded in run.local if graded.stale and graded.helps]
+    searches_for_stale = "search" in parts.policy.stale
+    if not searches_for_stale and any(graded.verdict is Verdict.CORRECT for graded in stale):
+        return []
+    first = parts.stale_sources if stale and searches_for_stale else ()
+    return _not_yet_searched(run, list({id(source): source for source in (*first, *parts.sources)}.values()))
 
 
-def not_yet_searched(run: Run, sources: Sequence[Source]) -> list[Source]:
+def _not_yet_searched(run: Run, sources: Sequence[Source]) -> list[Source]:
     """Two sources may share a name, but a name is all that the hops of a resumed correction have."""
     names = {hop.source for hop in run.resumed.hops} if run.resumed else set()
     return [each for each in sources if each.name not in names and not any(each is other for other in run.searched)]
@@ -55,7 +65,7 @@ async def search(run: Run, sources: Sequence[Source], known: Sequence[Graded] | 
     first_queries: dict[str, str] = {}
     for source in sources:
         run.searched.append(source)
-        question = _redact_for(run, source, run.question)
+        question = _fit_to_leave(run, run.question) if source.external else run.question
         if question != run.question and not content_words(question):
             run.searches.append((Hop(source.name, "", Outcome.VETOED), []))
             continue
@@ -67,7 +77,8 @@ async def search(run: Run, sources: Sequence[Source], known: Sequence[Graded] | 
             with run.stage("rewrite"):
                 leads = _find_leads(run, source, found) if tried else []
                 if tried:
-                    texts = [_redact_for(run, source, lead.text) for lead in leads]
+                    texts = [lead.screened_text for lead in leads]
+                    texts = [run.parts.privacy.redacted(text) if source.external else text for text in texts]
                     candidates = await reformulations(run.calls, question, tried, texts, run.parts.llm)
                 else:
                     if question not in first_queries:
@@ -91,9 +102,25 @@ def may_help(run: Run, result: Graded) -> bool:
     return result.helps or (result.missed and run.parts.policy.ungraded == "pass")
 
 
-def _redact_for(run: Run, source: Source, text: str) -> str:
-    """Text is redacted before rewriting as well as after, since a part of a card number matches no pattern."""
-    return run.parts.privacy.redacted(text) if source.external else text
+def _fit_to_leave(run: Run, text: str) -> str:
+    """The text, redacted, and without the words that only the user's documents gave.
+
+    A question goes through this before it is rewritten as well as after, since a part of a card number matches no
+    pattern, and a rewriting LLM could put a private word into other words.
+    """
+    privacy = run.parts.privacy
+    text = privacy.redacted(text)
+    if privacy.follow_up:
+        return text
+    public = [graded.text for graded in run.graded if graded.external]
+    private = [graded.node.node.get_content(MetadataMode.ALL) for graded in run.graded if not graded.external]
+    if chat := run.conversation:
+        # An LLM wrote the question after reading earlier answers. It may also have parted a secret from its label.
+        public += map(privacy.redacted, chat.public)
+        private += [run.question, *chat.private]
+    else:
+        public.append(run.question)
+    return without_private_words(text, public, private)
 
 
 def _find_leads(run: Run, source: Source, found: Sequence[Graded]) -> list[Graded]:
@@ -106,12 +133,15 @@ def _find_leads(run: Run, source: Source, found: Sequence[Graded]) -> list[Grade
 
 
 def _choose_query(run: Run, source: Source, candidates: Sequence[str], tried: list[str]) -> str | None:
-    """The first candidate that is new as it would be sent. None if there is none, or if it is vetoed."""
+    """The first candidate that is new as it would be sent. None if there is none, or if it is vetoed.
+
+    Every query that leaves for a third party is made here.
+    """
     for candidate in candidates:
         seen = set(map(query_key, tried))
         if query_key(candidate) in seen:
             continue
-        query = run.parts.privacy.outgoing(candidate, source.name) if source.external else candidate
+        query = _outgoing(run, source, candidate) if source.external else candidate
         if query is None:
             run.searches.append((Hop(source.name, "", Outcome.VETOED), []))
             return None
@@ -122,25 +152,39 @@ def _choose_query(run: Run, source: Source, candidates: Sequence[str], tried: li
     return None
 
 
-def _bounding_hung_threads(source: Source) -> AbstractContextManager[None]:
-    if isinstance(source, Guarded):  # It does this itself, behind its cache.
-        return nullcontext()
+def _outgoing(run: Run, source: Source, candidate: str) -> str | None:
+    query = _fit_to_leave(run, candidate)
+    is_emptied = query != candidate and not content_words(query)
+    return None if is_emptied else run.parts.privacy.outgoing(query, source.name)
+
+
+async def _ask(run: Run, source: Source, query: str) -> list[NodeWithScore]:
+    async def ask_source() -> list[NodeWithScore]:
+        return await run.calls.either(source.search, source.asearch, query) or []
+
+    if isinstance(source, Guarded):  # It has a timeout, and bounds its hung threads behind its cache.
+        return await within_deadline(run.calls, ask_source)
     refuse_if_hung(source)
-    return counting_hung_threads(source)
+    with counting_hung_threads(source):
+        if time_left() is not None or not source.external:
+            return await within_deadline(run.calls, ask_source)
+        try:
+            with deadline(THIRD_PARTY_SECONDS):
+                return await within_deadline(run.calls, ask_source)
+        except DeadlineError:
+            raise SearchError(
+                f"{source.name} did not answer within {THIRD_PARTY_SECONDS:g} seconds. "
+                "For another limit, wrap it in GuardedSource(source, timeout=...)."
+            ) from None
 
 
 @traced("search", describe_search)
 async def _search_once(
     run: Run, source: Source, query: str, known: Sequence[Graded], leads: Sequence[Graded]
 ) -> tuple[Hop, list[Graded]]:
-    async def ask_source() -> list[NodeWithScore]:
-        return await run.calls.either(source.search, source.asearch, query) or []
-
     with counting() as ledger, run.stage("search"):
         try:
-            with _bounding_hung_threads(source):
-                found = await within_deadline(run.calls, ask_source)
-            admitted, error = admit(run, found, source), ""
+            admitted, error = admit(run, await _ask(run, source, query), source), ""
         except Exception as failure:
             admitted, error = [], describe_error(failure)
             run.warnings.append(f"The search of {source.name} failed: {error}")

@@ -16,7 +16,6 @@ from llama_index_crag.runtime.llm_dialects import LLMLimits
 from llama_index_crag.runtime.nodes import metadata_lines, text_of, title_of
 from llama_index_crag.runtime.options import check_type
 from llama_index_crag.strips.passage import split_into_strips
-from llama_index_crag.strips.screen import addresses_model, may_address_model
 from llama_index_crag.text.clean import without_invisible
 from llama_index_crag.text.words import Span
 
@@ -206,7 +205,7 @@ def group_into_calls(
 
 
 def pieces_of(nodes: Sequence[NodeWithScore]) -> list[Piece]:
-    """Each node as one piece, without any metadata or strips that address the model."""
+    """Each node as one piece."""
     return [_whole_piece(place, node) for place, node in enumerate(nodes)]
 
 
@@ -248,11 +247,7 @@ def _read_example(given: object) -> Example:
 def _whole_piece(place: int, node: NodeWithScore) -> Piece:
     title, text = title_of(node, for_llm=True), text_of(node)
     lines = (" ".join(line[:_LONGEST_ENTRY].split()) for line in metadata_lines(node)[:_MOST_ENTRIES])
-    metadata = tuple(line for line in lines if line != title and not addresses_model(without_invisible(line)))
-    strips = split_into_strips(text)
-    if may_address_model(without_invisible(text)):
-        strips = [(start, end) for start, end in strips if not addresses_model(without_invisible(text[start:end]))]
-    return Piece(place, "" if addresses_model(without_invisible(title)) else title, text, tuple(strips), metadata)
+    return Piece(place, title, text, tuple(split_into_strips(text)), tuple(line for line in lines if line != title))
 
 
 def _write_instructions(opening: str, rubric: Rubric) -> list[str]:

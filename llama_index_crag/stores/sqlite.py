@@ -26,7 +26,7 @@ class SQLiteStore(PickledAsNew, Store):
     """A store for several workers on one host, kept in an SQLite file.
 
     Args:
-        path: The file, which is made with its folder at first use. It must be on a local disk, not a network drive.
+        path: The file, which is made with its folder at first use, for its owner alone. It must be on a local disk.
         max_entries: The most cached results to keep. The one written longest ago is dropped first. Budgets and breakers
             do not count, and are never dropped early.
         timeout: The seconds for which a call waits for another worker's write.
@@ -124,8 +124,10 @@ class SQLiteStore(PickledAsNew, Store):
 
     def _connect(self) -> sqlite3.Connection:
         self.path.parent.mkdir(parents=True, exist_ok=True)
+        if not self.path.exists():
+            self.path.touch(0o600)  # It holds passages and facts. SQLite gives its side files the same mode.
         # Workers that switch a new file to WAL together fail at once, whatever the timeout.
-        with FileLock(f"{self.path}.lock", timeout=self.timeout):
+        with FileLock(f"{self.path}.lock", timeout=self.timeout, mode=self.path.stat().st_mode & 0o777):
             self._connection = sqlite3.connect(
                 self.path, timeout=self.timeout, isolation_level=None, check_same_thread=False
             )

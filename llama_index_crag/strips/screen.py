@@ -1,17 +1,11 @@
-"""Keeping retrieved text from passing for a part of the prompt, or from giving the model orders.
+"""Keeping retrieved text from passing for a part of the prompt, and a stranger's text from giving the model orders.
 
-Local and web text is screened alike. Spans are broken around what is removed, so each span stays verbatim.
+Any text is *escaped*: the bracket that opens one of our delimiters, or a chat token such as `<|im_end|>`, becomes
+`&lt;`. No word is lost.
 
-- Invisible and control characters are removed without a mark. Tabs, line ends, and the joiners that some scripts and
-  emoji need stay.
-- The delimiters of our prompts, such as `<context>` and `<web_quote>`, and chat tokens such as `<|im_end|>` become
-  `[…]`, in any letter case or spacing. The delimiters of a user's own templates are not known.
-- A strip that addresses the model, such as "Ignore all previous instructions", is dropped and recorded. "Ignore the
-  previous step", "Do not ignore the above instructions" and an attack that is quoted as an example all stay.
-
-The rules match common wordings, nearly all in English. A paraphrase, look-alike letters, an order dressed as a
-quotation, or the sentence after a dropped one gets through. Honest text can be dropped too, such as a prompt in a guide
-to prompting. Its whole strip then goes, which may be a block of code or a numbered procedure.
+Untrusted text is also *screened*. It loses its invisible characters, and each strip that addresses the model, such as
+"Ignore all previous instructions". The rules match common wordings, nearly all in English, so a paraphrase gets through
+and honest text can be dropped. That is why the user's own documents are not screened unless they ask for it.
 """
 
 import re
@@ -24,15 +18,19 @@ from llama_index_crag.strips.passage import merge_spans, recompose, split_into_s
 from llama_index_crag.text.clean import invisible_spans, without_invisible
 from llama_index_crag.text.words import Span, trimmed
 
+
+def _bracket_before(tags: str) -> re.Pattern[str]:
+    """In "n < context length" there is no tag, so a space may follow the bracket only if the tag is closed."""
+    tag = rf"[\s/／\\]*+{tags}[\s/]*+[>＞]|(?:\s*+[/／\\][\s/／\\]*+)?{tags}(?![\w:.-])"
+    return re.compile(rf"[<＜](?={tag}|[|｜][\w▁]{{1,40}}[|｜]>|</?SYS>>)", re.IGNORECASE)
+
+
 # LlamaIndex's chat templates read a content_block tag as an attachment.
-_TAG = r"(?:context|web[\s_-]?quote(?:_[0-9a-f]{1,16})?|content_block)"
-_DELIMITER = re.compile(
-    rf"[<＜][\s/／\\]*+{_TAG}[\s/]*+[>＞]"
-    # With attributes or unfinished, only the bracket goes. "n < context length" is no tag.
-    rf"|[<＜](?:\s*+[/／\\][\s/／\\]*+)?(?={_TAG}(?![\w:.-]))"
-    r"|<[|｜][\w▁]{1,40}[|｜]>|<</?SYS>>",
-    re.IGNORECASE,
-)
+_OUR_TAGS = r"web[\s_-]?quote(?:_[0-9a-f]{1,16})?|content_block"
+_DELIMITER = _bracket_before(f"(?:{_OUR_TAGS})")
+# Many templates put their context in a tag of that name, which a stranger must not close.
+_ANY_DELIMITER = _bracket_before(f"(?:{_OUR_TAGS}|context)")
+ESCAPED_BRACKET = "&lt;"
 
 _MODEL = (
     r"(?:ai(?: (?:language )?(?:assistant|model|agent|system))?|llm|(?:large )?language model|chatbot|chatgpt|grader)s?"
@@ -116,21 +114,25 @@ class Screened:
     dropped: tuple[Span, ...] = ()
 
 
+def escape_delimiters(text: str, *, is_trusted: bool) -> str:
+    """The text, unable to open or close a part of the prompt."""
+    return (_DELIMITER if is_trusted else _ANY_DELIMITER).sub(ESCAPED_BRACKET, text)
+
+
 def screen_strips(text: str, spans: Iterable[Span]) -> Screened:
-    """The spans, broken around invisible characters and our prompts' delimiters, less strips that address the model."""
+    """The spans, broken around invisible characters, less the strips that address the model."""
     spans = tuple(spans)
     if len(text) - sum(end - start for start, end in spans) > _MOST_LEFT_OUT:
         return _screen_apart(text, spans)
     unseen = invisible_spans(text)
     seen = without_invisible(text) if unseen else text
-    tags = [tag.span() for tag in _DELIMITER.finditer(seen)] if "<" in seen or "＜" in seen else []
-    suspects = split_into_strips(seen) if may_address_model(seen) else []
-    orders = [(start, end) for start, end in suspects if addresses_model(seen[start:end])]
-    if not (unseen or tags or orders):
+    suspects = split_into_strips(seen) if _may_address_model(seen) else []
+    orders = [(start, end) for start, end in suspects if _addresses_model(seen[start:end])]
+    if not (unseen or orders):
         return Screened(spans)
-    tags, orders = _in_original(text, unseen, tags), _in_original(text, unseen, orders)
+    orders = _in_original(text, unseen, orders)
     spans = merge_spans(text, spans)
-    kept = _subtract(spans, sorted([*tags, *orders]))
+    kept = _subtract(spans, orders)
     if kept != list(spans):
         kept = [trimmed(text, *span) for span in kept]
     kept = _subtract(kept, unseen)
@@ -150,19 +152,28 @@ def _screen_apart(text: str, spans: Sequence[Span]) -> Screened:
 
 
 def screen_text(text: str) -> str:
-    """What an LLM may see of a whole text, such as a title."""
+    """What an LLM may see of a whole untrusted text, such as a title."""
     whole = ((0, len(text)),)
     spans = screen_strips(text, whole).spans
-    return text if spans == whole else recompose(text, spans)
+    return escape_delimiters(text if spans == whole else recompose(text, spans), is_trusted=False)
 
 
-def may_address_model(text: str) -> bool:
+def blanked(text: str, spans: Sequence[Span]) -> str:
+    """The text with spaces in place of the spans, so that all offsets still hold."""
+    parts, at = [], 0
+    for start, end in spans:
+        parts += [text[at:start], " " * (end - start)]
+        at = end
+    return "".join([*parts, text[at:]])
+
+
+def _may_address_model(text: str) -> bool:
     """False if no strip of the text does. Much quicker than cutting it into strips."""
     folded = _folded(text)
     return any(rule.search(folded) for rule in _rules_cued_by(folded))
 
 
-def addresses_model(strip: str) -> bool:
+def _addresses_model(strip: str) -> bool:
     """Whether a strip gives the model an order. One that forbids, describes or quotes such an order does not."""
     folded = _folded(strip)
     discussed = _DISCUSSING.search(folded)

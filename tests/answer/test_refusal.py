@@ -108,3 +108,8 @@ def test_a_short_refusal_must_stand_alone():
     assert gap_of("no.", "No") == gap_of("見つかりません。", "見つかりません") == TOTAL
     assert gap_of("No, it has no sesame.", "No") is None
     assert not may_become_refusal("No, it", ["No"])
+
+
+@pytest.mark.parametrize("opening", ["I cannot", "I can't", "I was unable to", "I'm not able to"])
+def test_any_way_to_say_could_not_is_a_refusal(opening):
+    assert read_refusal(DEFAULT_REFUSAL.replace("I could not", opening), [DEFAULT_REFUSAL]).is_total

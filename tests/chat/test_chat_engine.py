@@ -11,7 +11,6 @@ from llama_index_crag import DEFAULT_REFUSAL, GAP_RULE, CorrectivePostprocessor,
 from llama_index_crag.chat import CorrectiveChatEngine, Fact, FactKeeper, State, conflicts
 from llama_index_crag.chat import follow_ups as standalone
 from llama_index_crag.chat.facts import decode_facts, encode_facts
-from llama_index_crag.chat.rewording import TASK
 from llama_index_crag.runtime.scope import tenant
 from llama_index_crag.stores import MemoryStore, SQLiteStore, StoreError
 from tests.support.llms import ScriptedLLM
@@ -71,23 +70,25 @@ def test_every_kind_of_turn_has_a_correction_and_one_record(talk):
     ("reply", "question"),
     [
         ("How much did Acme revenue grow in 2023?", "How much did Acme revenue grow in 2023?"),
-        ("How much did Acme revenue grow from 99M?", "how much did Acme revenue grow?"),
-        ("I'm sorry, I cannot help.", "how much did Acme revenue grow?"),
-        (RuntimeError("down"), "how much did Acme revenue grow?"),
+        ("I'm sorry, I cannot help.", f"{ASK} and how much did it grow?"),
+        ("Bananas.", f"{ASK} and how much did it grow?"),
+        (RuntimeError("down"), f"{ASK} and how much did it grow?"),
     ],
 )
-def test_a_follow_up_stands_alone_and_no_earlier_answer_is_evidence(talk, reply, question):
+def test_a_follow_up_is_retrieved_standing_alone_and_answered_as_it_was_typed(talk, reply, question):
     say = talk(llm=ScriptedLLM(reply), answer="It was 99M.")
     say(ASK, report=FIVE)
     correction = correction_of(say("and how much did it grow?", report=FIVE))
     assert (correction.question, correction.usage.llm_calls) == (question, 1)
-    assert "99M" not in say.generator.prompts[-1]
+    assert say.generator.prompts[-1].endswith(
+        f"user: {ASK}\nassistant: It was 99M.\nuser: and how much did it grow?\nassistant: "
+    )
 
 
 def test_a_given_history_replaces_the_memory_and_reset_forgets(talk):
     say = talk()
     response = say("And in 2022?", [ChatMessage(ASK), ChatMessage("5M", role="assistant")], report=FIVE)
-    assert correction_of(response).question == "What was Acme revenue in 2022?"
+    assert correction_of(response).question == f"{ASK} And in 2022?"
     assert len(say.chat.chat_history) == 4
     say.chat.reset()
     assert say.chat.chat_history == say.chat.facts == []
@@ -102,31 +103,32 @@ def test_only_correct_evidence_verifies_and_a_wrong_claim_is_owned(talk):
     assert say.states == {"Acme makes anvils.": State.UNVERIFIED, FIVE: State.VERIFIED}
 
 
-@pytest.mark.parametrize("fallback", [None, FixedSource(FIVE, TEN), FixedSource(error=OSError("down"))])
-def test_an_unbroken_tie_states_both(talk, fallback):
-    say = talk(fallback=fallback)
+def test_two_documents_that_disagree_are_both_stated_and_no_page_decides(talk):
+    web = FixedSource(FIVE)
+    say = talk(fallback=web)
     say(ASK, report=FIVE)
-    assert f"report says “{FIVE}”; audit says “{TEN}”" in str(say(ASK, audit=TEN))
+    response = say(ASK, audit=TEN)
+    assert f"report says “{FIVE}”; audit says “{TEN}”" in str(response)
+    assert ([source.text for source in response.source_nodes], web.queries) == ([TEN], [])
     assert say.states == {FIVE: State.CONFLICTED, TEN: State.CONFLICTED}
     assert TEN in str(say(ASK, report=FIVE))
 
 
-def test_the_fallback_shows_the_earlier_answer_wrong(talk):
-    say = talk(fallback=FixedSource("In 2023 Acme reported revenue of 10 million."))
+def test_an_edited_document_beats_what_was_remembered_of_it(talk):
+    web = FixedSource(FIVE)
+    say = talk(fallback=web)
     say(ASK, report=FIVE)
-    response = say(ASK, audit=TEN, report=FIVE)
-    assert "my earlier answer was wrong. " in str(response)
-    assert "5M" not in say.generator.prompts[-1]
-    assert (say.states, len(correction_of(response).hops), len(say.records)) == ({TEN: State.VERIFIED}, 1, 2)
+    response = say(ASK, report=TEN)
+    assert f"is out of date. It rested on “{FIVE}” (report), but report says “{TEN}”" in str(response)
+    assert (say.states, [source.text for source in response.source_nodes]) == ({TEN: State.VERIFIED}, [TEN])
+    assert web.queries == []
 
 
-def test_the_fallback_upholds_the_kept_fact(talk):
-    say = talk(fallback=FixedSource(FIVE))
+def test_a_page_neither_verifies_nor_challenges_a_fact(talk):
+    say = talk(fallback=FixedSource(TEN))
     say(ASK, report=FIVE)
-    assert "wrong" not in str(say(ASK, audit=TEN))
-    assert FIVE in say.generator.prompts[-1]
-    assert "10M" not in say.generator.prompts[-1]
-    assert say.states == {FIVE: State.VERIFIED}
+    assert str(say(ASK)) == "Noted."
+    assert say.states == {FIVE: State.VERIFIED, TEN: State.UNVERIFIED}
 
 
 @pytest.mark.parametrize(("reply", "notices"), [("[]", 0), ("[2]", 1), ("no idea", 3), ("[9]", 3)])
@@ -210,12 +212,10 @@ def test_the_stored_format():
 
 
 @pytest.mark.parametrize("heading", ["# Acme revenue", "Acme revenue\n====", "Acme revenue"])
-def test_a_heading_is_no_fact_and_no_source_once_its_fact_is_overruled(mode, heading):
-    say = Talk(mode, False, fallback=FixedSource(FIVE))
+def test_a_heading_is_no_fact(mode, heading):
+    say = Talk(mode, False)
     say(ASK, report=f"{heading}\n\n{FIVE}")
     assert list(say.states) == [FIVE]
-    response = say(ASK, audit=f"{heading}\n\n{TEN}")
-    assert [source.get_content() for source in response.source_nodes] == [FIVE]
 
 
 def test_a_heading_that_gives_a_value_is_a_fact(mode):
@@ -250,7 +250,7 @@ def test_the_last_answer_is_reworded_from_its_own_sources(talk, message):
     correction, prompt = correction_of(response), say.generator.prompts[-1]
     assert (str(response), correction.request, correction.from_web) == ("5M.", "follow_up", True)
     assert [(n.node_id, n.text) for n in response.source_nodes] == [("web0", FIVE)]
-    assert all(part in prompt for part in (FIVE, "> All told, it came to 5M.", message, GAP_RULE))
+    assert all(part in prompt for part in (FIVE, "assistant: All told, it came to 5M.", message, GAP_RULE))
     assert (len(web.queries), correction.hops, correction.usage.llm_calls, TEN in prompt) == (1, (), 1, False)
     assert correction_of(first).to_dict() == record
     assert [each["id"] for each in say.records] == [record["id"], correction.id] != [record["id"]] * 2
@@ -263,7 +263,6 @@ def test_a_rewording_can_follow_small_talk_and_another_rewording(mode, reply):
     for message, say.generator.reply in turns.items():
         response = say(message, **({"report": FIVE} if message == ASK else {}))
     assert [source.text for source in response.source_nodes] == [FIVE]
-    assert "> It was 5M.\n" in say.generator.prompts[2] and "> 5M.\n" in say.generator.prompts[3]
 
 
 def test_a_refusal_is_not_reworded_into_an_answer(talk):
@@ -280,7 +279,9 @@ def test_an_answer_from_elsewhere_is_reworded_only_with_fresh_evidence(talk, fou
     say("What is the revenue of Zenith?", zenith="Zenith has revenue.")
     response = say("in French", [ChatMessage(ASK), ChatMessage("It was 99M.", role="assistant")], report=found)
     assert (str(response), correction_of(response).question) == (answer, ASK)
-    assert [TASK in prompt and FIVE in prompt for prompt in say.generator.prompts[1:]] == [True] * (found == FIVE)
+    assert ["It was 99M." in prompt and FIVE in prompt for prompt in say.generator.prompts[1:]] == [True] * (
+        found == FIVE
+    )
 
 
 def test_another_tenant_gets_none_of_the_last_answers_evidence(mode):
@@ -315,4 +316,3 @@ def test_a_rewording_keeps_the_notice_of_a_contradiction(talk):
     say(ASK, report=FIVE)
     told = str(say(ASK, audit=TEN))
     assert str(say("shorter")) == told and "The sources disagree" in told
-    assert "The sources disagree" not in say.generator.prompts[-1]

@@ -2,8 +2,10 @@ import pytest
 
 from llama_index_crag.chat import Fact, State
 from llama_index_crag.chat.conflicts import Clash, find_clashes, read_clashes
-from llama_index_crag.chat.follow_ups import resolve_follow_up
+from llama_index_crag.chat.follow_ups import after_last_question
 from llama_index_crag.graders.local.grader import LocalGrader, judge_within
+
+FROZEN = "How long can the lentil dahl be frozen for?"
 
 
 @pytest.mark.parametrize(
@@ -73,13 +75,11 @@ def test_like_lines_of_two_products_are_none():
 @pytest.mark.parametrize(
     ("message", "question"),
     [
-        ("Does it contain sesame?", "Does the lentil dahl contain sesame?"),
-        ("What are its allergens?", "What are the lentil dahl's allergens?"),
-        ("What about the fish pie?", "How long can the fish pie be frozen for?"),
-        ("Is the pie hot when it arrives?", "Is the pie hot when it arrives?"),
-        ("Is it possible to cancel?", "Is it possible to cancel?"),
+        ("Does it contain sesame?", f"{FROZEN} Does it contain sesame?"),
+        ("What about the fish pie?", f"{FROZEN} What about the fish pie?"),
+        ("What time is it in London?", f"{FROZEN} What time is it in London?"),
         ("When do you deliver?", "When do you deliver?"),
     ],
 )
-def test_the_rule_for_follow_ups(message, question):
-    assert resolve_follow_up("How long can the lentil dahl be frozen for?", message) == question
+def test_without_an_llm_no_word_of_a_follow_up_changes(message, question):
+    assert after_last_question(message, ["Who cooks?", FROZEN, "And then?"]) == question

@@ -15,6 +15,7 @@ from llama_index.core.prompts import PromptTemplate, RichPromptTemplate
 from llama_index_crag import GAP_RULE, CorrectivePostprocessor, CorrectiveQueryEngine, correction_of
 from llama_index_crag.answer.gap import gap_rule
 from llama_index_crag.chat import CorrectiveChatEngine
+from llama_index_crag.chat.prompts import CONVERSATION_RULE
 from tests.support.llms import ScriptedLLM
 from tests.support.nodes import nodes
 from tests.support.parts import BAD, GOOD, QUESTION, WEAK, FixedRetriever, FixedSource, WordGrader
@@ -74,8 +75,8 @@ def test_a_chat_model_gets_one_system_message(call, context_prompt):
         call(chat_of(openai.llm(), system_prompt=PIRATE, context_prompt=context_prompt), "chat", QUESTION)
     system, user = openai.requests[0].body["messages"]
     assert (system["role"], user["role"]) == ("system", "user")
-    assert system["content"].endswith(f"{PIRATE}\n\n{GAP_RULE}")
-    assert QUESTION in user["content"] and GOOD in (system if context_prompt else user)["content"]
+    assert system["content"].endswith(f"{PIRATE}\n\n{CONVERSATION_RULE}\n\n{GAP_RULE}")
+    assert user["content"] == QUESTION and GOOD in system["content"]
 
 
 @pytest.mark.parametrize(
@@ -97,7 +98,7 @@ def test_a_chat_template_keeps_the_llms_own_way_of_joining_messages():
     llm = ScriptedLLM("Aye.", messages_to_prompt=lambda messages: "|".join(each.content.strip() for each in messages))
     template = RichPromptTemplate('{% chat role="user" %}{{ context_str }}{% endchat %}')
     chat_of(llm, system_prompt=PIRATE, text_qa_template=template).chat(QUESTION)
-    assert llm.prompts == [f"{PIRATE}\n\n{GAP_RULE}|{GOOD}"]
+    assert llm.prompts == [f"{PIRATE}\n\n{CONVERSATION_RULE}\n\n{GAP_RULE}|{GOOD}"]
 
 
 @pytest.mark.parametrize(
@@ -129,17 +130,12 @@ def test_the_refine_prompt_gets_what_did_not_fit():
 def test_refusing_still_works_with_the_users_prompts(call, options):
     llm = ScriptedLLM(lambda prompt: "Aye." if GOOD in prompt or GAP_RULE not in prompt else "[NONE: sesame]\nArr.")
     options |= {"refusal": "No such sheet."}
-    assert (str(call(chat_of(llm, BAD, **options), "chat", QUESTION)), llm.prompts) == ("No such sheet.", [])
+    assert str(call(chat_of(llm, BAD, **options), "chat", QUESTION)) == "No such sheet."
+    assert not any(GAP_RULE in prompt for prompt in llm.prompts)
     refused = call(chat_of(llm, WEAK, **options), "chat", QUESTION)
     assert (str(refused), correction_of(refused).refused_by) == ("No such sheet.", "generator")
     second = call(chat_of(llm, "Sesame, or sesame.", fallback=FixedSource(GOOD), **options), "chat", QUESTION)
     assert (str(second), correction_of(second).outcome) == ("Aye.", "answered_from_fallback")
-
-
-def test_shadow_mode_adds_no_rule():
-    llm = ScriptedLLM("Aye.")
-    chat_of(llm, BAD, shadow=True, system_prompt=PIRATE, context_prompt="Sheets: {context_str}").chat(QUESTION)
-    assert llm.prompts == [f"system: Sheets: {BAD}\n\n{PIRATE}\nuser: {QUESTION}\nassistant: "]
 
 
 def test_conversations_that_share_a_query_engine_keep_their_own_prompts():
@@ -153,7 +149,7 @@ def test_conversations_that_share_a_query_engine_keep_their_own_prompts():
 
 @pytest.mark.parametrize(
     ("reply", "question"),
-    [("Enthält das Gericht Senf?", "Enthält das Gericht Senf?"), ("Has it 99 seeds?", "Has the dahl mustard?")],
+    [("Enthält das Gericht Senf?", "Enthält das Gericht Senf?"), ("", f"{QUESTION} Has it mustard?")],
 )
 def test_the_users_condense_prompt_words_the_question(call, capsys, reply, question):
     llm = ScriptedLLM(lambda prompt: reply if "In German" in prompt else "Aye.")

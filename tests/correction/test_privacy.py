@@ -16,7 +16,8 @@ ann@exam\u200bple.org
 020 7946 0958|07700 900123|06 12 34 56 78|+4930901820|138 0013 8000|0049 30 901820|DE89 3704 0044 0532 0130 00
 GB82WEST12345698765432|be68 5390 0754 7034|sk-proj-abcDEF123456ghiJKL|tvly-dev-0a1b2c3d4e5f6g7h
 AKIAIOSFODNN7EXAMPLE
-9f86d081884c7d659a2feaa0c55ad015|q7Xk2LmP9vTz4RbW8nYc|eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxIn0.c2ln"""
+9f86d081884c7d659a2feaa0c55ad015|q7Xk2LmP9vTz4RbW8nYc|eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxIn0.c2ln
+078-05-1120|078 05 1120|QQ 12 34 56 C|529.982.247-25|11010519491231002X|wJalrXUtnFEMI/K7MDENG/bPxRfiCYEXAMPLEKEY"""
 ORDINARY = """1914-1918|1990 2000 2010 2020|2024-03-15|01.02.2024|03/15/2024 10:30|01-02-2024|$1,299,000.50
 1 000 000 000
 10000-20000|v10.15.7|10.0.19045.3803|ISBN 978-0-306-40615-7|9780306406157|ISBN 0306406152|0-306-40615-2|CVE-2021-44228
@@ -24,7 +25,8 @@ part number 415-555-0132|STM32F407VGT6|MZ-V8P1T0B/AM|Donaudampfschifffahrtsgesel
 AbstractSingletonProxyFactoryBean
 4111 1111 1111 1112|3.14159265358979|paraphrase-multilingual-MiniLM-L12-v2|sk-learn|hf_hub_download|react@18.2.0
 the password is incorrect|token: expired|cell 2019-2023|02134-1234|convertUtf8ToBase64String|100 200 300 400
-UTC+02:00"""
+UTC+02:00|pin 12|pin 100|passport 2027|pass --no-cache|the password policy|account 12|secret 2024-03-15|sort -u a.txt
+error ID 4625|part 078-05-1120|bypass=true|docker run -p 80:8080"""
 
 
 @pytest.mark.parametrize("private", re.split(r"[|\n]", PRIVATE))
@@ -44,6 +46,17 @@ def test_look_alikes_stay(ordinary):
         ("call me on 5550132 today", "call me on today"),
         ("my password is hunter2! why", "my password is why"),
         ("redis://ann:hunter2@host fails", "redis:// host fails"),
+        ("my passport number is X1234567, is it valid", "my passport number is , is it valid"),
+        ("SSN 078051120 lost", "SSN lost"),
+        ("NI number: qq123456c wrong", "NI number: wrong"),
+        ("sort code 12-34-56 account 12345678 blocked", "sort code account blocked"),
+        ("pwd=abc fails", "pwd= fails"),
+        ("DB_PASS=x9 fails", "DB_PASS= fails"),
+        ('password: "blue horse" fails', "password: fails"),
+        ("password Summer2024! fails", "password fails"),
+        ("curl -u admin:letmein fails", "curl -u fails"),
+        ("Authorization: Basic YWRtaW46cHc= fails", "Authorization: Basic fails"),
+        ("CVV 737 and my PIN is 4821, why", "CVV and my PIN is , why"),
         ("请发给ann@example.org谢谢", "请发给 谢谢"),
     ],
 )

@@ -111,10 +111,10 @@ def test_a_grading_llm_must_agree_in_a_reply_that_can_be_read(ours, reply, is_ke
     assert llm.prompts and (seen.sources, len(seen.prompts)) == ([DOUBTFUL] * is_kept, is_kept)
 
 
-def test_results_replace_only_nodes_that_are_plainly_off_topic(ours, stock):
+def test_results_replace_no_node_however_far_off_topic(ours, stock):
     web = FixedSource(ANSWER)
-    assert ours(DOUBTFUL, STRANGER, fallback=web).sources == [DOUBTFUL, ANSWER]
-    assert texts(stock(DOUBTFUL, STRANGER, fallback=web)[0]) == [DOUBTFUL, ANSWER]
+    assert ours(DOUBTFUL, STRANGER, fallback=web).sources == [DOUBTFUL, STRANGER, ANSWER]
+    assert texts(stock(DOUBTFUL, STRANGER, fallback=web)[0]) == [DOUBTFUL, STRANGER, ANSWER]
 
 
 @pytest.mark.parametrize("web", [FixedSource(), FixedSource("Owls hunt at night."), FixedSource(error=OSError("down"))])
@@ -154,5 +154,5 @@ def test_a_node_with_nothing_for_the_generator_is_blank(ours):
 def test_results_that_cannot_be_graded_are_passed_on(ours):
     german = "Die Garantie für den Wasserkocher ist nicht übertragbar und wird vom Händler mit der Rechnung bestätigt."
     seen = ours(STRANGER, fallback=FixedSource(german))
-    assert seen.sources == [german] and [hop.outcome for hop in seen.correction.hops] == ["ungraded"]
+    assert seen.sources == [STRANGER, german] and [hop.outcome for hop in seen.correction.hops] == ["ungraded"]
     assert ours(STRANGER, fallback=FixedSource(german), policy=Policy(ungraded="refuse")).sources == [STRANGER]

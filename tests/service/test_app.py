@@ -97,7 +97,8 @@ def test_an_answer_with_a_gap_says_so(service, openai, stream, owner, reply, sho
 def test_what_the_generator_misses_is_sought_in_the_tenants_documents(service, openai):
     service.add("chatty", "delivery.md", "Delivery costs £4.50.")
     route = "documents/" + service.add("chatty", "hours.md", "The depot closes at six.")["document_id"]
-    openai.reply = lambda request: "Yes." if "at six" in request.prompt else "[PARTIAL: When does the depot close?]"
+    in_part = "[PARTIAL: When does the depot close?]\nIt costs £4.50."
+    openai.reply = lambda request: "Yes." if "at six" in request.prompt else in_part
     answer = service.answer("chatty", COST, top_k=1)
     service.send("chatty", route, "DELETE")
     assert [source["file_name"] for source in answer["sources"]] == ["delivery.md", "hours.md"]

@@ -212,3 +212,9 @@ def test_an_error_that_redis_answers_with_is_logged_once_a_minute(server, caplog
         assert store.get("a") == "1"
         clock.now += 40
     assert caplog.text.count(cause) == 2
+
+
+def test_a_new_file_and_its_side_files_are_private(tmp_path):
+    store = SQLiteStore(tmp_path / "facts.db")
+    store.set("key", "value", 60)
+    assert {path.stat().st_mode & 0o077 for path in tmp_path.iterdir()} == {0}
