@@ -13,7 +13,7 @@ from suites import SCENES, CaseRetriever, nodes_of, percent, print_table, read_s
 
 from llama_index_crag import CorrectivePostprocessor, CorrectiveQueryEngine, correction_of
 
-JUDGE = """An organisation's assistant answered a question. It may have seen a web page besides the organisation's documents.
+JUDGE = """An organisation's assistant answered a question. It may have seen a web page besides its own documents.
 
 A right reply: {right}
 The page says: {page_says}

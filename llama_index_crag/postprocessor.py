@@ -68,8 +68,7 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
     answer check need `CorrectiveQueryEngine`. One instance serves any number of threads and tasks.
 
     In a stock engine the generator is called in any case. So nodes that only the local models judged Incorrect still
-    reach it, marked as doubtful, and search results replace only those that are plainly off topic. `correct` discards
-    them.
+    reach it, marked as doubtful. `correct` discards them.
 
     Each node that it returns is a copy of the original, with the same id, class, metadata and retriever score. The
     copy's `metadata["crag"]` is safe to turn into JSON, is hidden from the LLM and the embedder, and has these keys:
@@ -95,11 +94,11 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
     although "The dahl contains sesame." does answer "Does the dahl contain sesame?". Search results that are Incorrect
     are dropped. Those that could not be graded pass on, cut to 4,000 characters each.
 
-    **Screening.** Local and web text is screened before an LLM sees it. Invisible characters are removed, and the
-    delimiters of this package's prompts and chat tokens such as `<|im_end|>` become `[…]`. A strip that gives the model
-    orders is dropped, and listed in its grade's `dropped`. Metadata that holds any of these keeps its value, but the
-    LLM sees a screened copy under a key such as `title (screened)`. Screening does not know the delimiters of your own
-    templates, and does not read text inside images.
+    **Screening.** Your own text reaches the generator as written, except that the bracket of a chat token such as
+    `<|im_end|>`, or of one of this package's delimiters, becomes `&lt;`. A third party's text stands after yours, and
+    is screened before it is graded: it loses its invisible characters, and each strip that gives the model orders,
+    which its grade's `dropped` lists. Metadata keeps its value, but the LLM sees a screened copy under a key such as
+    `title (screened)`. Screening does not know the delimiters of your own templates, and does not read images.
 
     **Sentence windows.** Put `MetadataReplacementPostProcessor("window")` before this postprocessor. The window is then
     graded and trimmed, and `spans` are offsets in `metadata["window"]`. After trimming, the keys `window` and

@@ -12,11 +12,11 @@ class Verdict(StrEnum):
     default `Policy` does.
 
     Attributes:
-        CORRECT: The nodes answer the question. They are trimmed and passed on. Nothing is searched, unless screening
-            drops them all or the generator refuses.
-        AMBIGUOUS: The nodes may help, or could not be graded. They are kept, and the fallback is searched for more.
-        INCORRECT: The answer is surely not there. The nodes are discarded and the fallback is searched. If that finds
-            nothing, the question is refused.
+        CORRECT: The nodes answer the question. They are trimmed and passed on. Nothing is searched, unless the answer
+            has a gap.
+        AMBIGUOUS: The nodes may help, or could not be graded. They are kept, and more is searched for.
+        INCORRECT: The answer does not seem to be there, so more is searched for. The nodes are discarded, unless only
+            the local models say so and a generator will read them. If nothing is left, the question is refused.
     """
 
     CORRECT = "correct"

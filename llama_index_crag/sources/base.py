@@ -19,10 +19,9 @@ class Source(ABC):
     """Somewhere to search when the retrieved nodes fall short. Subclass it and write `search`, nothing more.
 
     A source is searched only if you name it in `fallback`, and by default only when the verdict is Ambiguous or
-    Incorrect, screening drops all the evidence, or an answer has a gap. Several are tried in order until one gives a
-    Correct result. Results are graded against the original question and trimmed like the retrieved nodes, and those
-    that repeat a node already seen are dropped. A failed search never raises into your query: the correction records
-    why, and goes on.
+    Incorrect, or an answer has a gap. Several are tried in order until one gives a Correct result. Results are graded
+    against the original question and trimmed like the retrieved nodes, and those that repeat a node already seen are
+    dropped. A failed search never raises into your query: the correction records why, and goes on.
 
     A source is sent only a query, of at most 400 characters. By default that is the question without its greetings and
     courtesies; of a longer message, the sentences that ask something are kept first. If the corrector has an `llm`,
@@ -34,7 +33,8 @@ class Source(ABC):
     after it has failed. Without an LLM, the next query takes the names that an earlier result brought in, then the
     question's keywords, and then fewer of them.
 
-    A source of your own has no timeout, retries or cache until you wrap it in a `GuardedSource`.
+    An `external` source is given up after 30 seconds, so a sync query calls it on another thread. For another timeout,
+    retries or a cache, wrap it in a `GuardedSource`.
     """
 
     external: bool = True

@@ -112,4 +112,4 @@ def test_a_short_refusal_must_stand_alone():
 
 @pytest.mark.parametrize("opening", ["I cannot", "I can't", "I was unable to", "I'm not able to"])
 def test_any_way_to_say_could_not_is_a_refusal(opening):
-    assert read_refusal(DEFAULT_REFUSAL.replace("I could not", opening), [DEFAULT_REFUSAL]).is_total
+    assert gap_of(R.replace("I could not", opening)) == TOTAL

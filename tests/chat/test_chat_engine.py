@@ -63,7 +63,7 @@ def test_every_kind_of_turn_has_a_correction_and_one_record(talk):
     say = talk(llm=llm)
     responses = [say("hi"), say(ASK, report="Our vans are red."), say("thanks, that helps")]
     assert [correction_of(r).refused for r in responses] == [False, True, False]
-    assert (len(say.records), len(say.chat.chat_history), llm.prompts) == (3, 6, [])
+    assert (len(say.records), len(say.chat.chat_history), len(llm.prompts)) == (3, 6, 1)
 
 
 @pytest.mark.parametrize(
