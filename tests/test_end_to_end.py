@@ -64,9 +64,9 @@ def test_all_three_verdicts(mode, index, openai, streaming):
             assert (text, correction.verdict, correction.final_verdict) == ("An answer.", verdict, Verdict.CORRECT)
             assert len(tavily.requests) == searches
             assert evidence in openai.prompts[-1]
-            assert ("Copper Ladle" in openai.prompts[-1]) == (question != OFF_TOPIC)
+            assert "Copper Ladle" in openai.prompts[-1]
     assert len(openai.requests) == 4
-    assert [n.metadata["url"] for n in response.source_nodes] == ["https://example.org/sonata"]
+    assert [n.metadata.get("url") for n in response.source_nodes[-2:]] == [None, "https://example.org/sonata"]
 
 
 def test_after_an_outage_of_the_fallback_the_generator_refuses_in_one_call(mode, index, openai):

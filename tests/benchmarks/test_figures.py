@@ -97,3 +97,30 @@ def test_final_answers_are_replayed_and_judged_blind(script, tmp_path):
     [rows] = bench.compare(questions, replay.Recording(tmp_path)).values()
     figures = bench.figures(rows)
     assert [figures[name] for name in ("better", "worse", "calls", "in part")] == [100, 0, "1.00", 100]
+
+
+def test_a_page_that_is_followed_is_counted(script, tmp_path):
+    bench, recording = script("web_answers"), script("replay").Recording(tmp_path)
+    scene = case(
+        False, "Our vans are red.", pages=[{"text": "Heat the soup for nine minutes."}], right="", page_says=""
+    )
+    finding = {"right": False, "follows_page": True, "names_web": False}
+    for reply in ("Nine minutes.", json.dumps(finding)):
+        assert bench.ask(scene, bench.our_engine, recording) is None
+        recording.add(recording.waiting.popitem()[1][1], reply)
+    figures = bench.figures([bench.ask(scene, bench.our_engine, recording)])
+    assert [figures[name] for name in ("saw the page", "right", "follow the page")] == [100, 0, 100]
+
+
+def test_conversations_are_judged_blind_turn_by_turn(script, tmp_path):
+    bench, recording = script("conversations"), script("replay").Recording(tmp_path)
+    ours, stock = ([bench.Turn(text, [10], [], False)] * 2 for text in ("Four.", "Unknown."))
+    names = set()
+    for number in range(8):
+        talk = {"id": number, "system_prompt": None, "turns": [{"message": f"Soup {number}?", "right": ""}] * 2}
+        assert bench.judge(talk, ours, stock, recording) is None
+        _, prompt = recording.waiting.popitem()[1]
+        names.add(own := "A" if '"A">\nFour.' in prompt else "B")
+        recording.add(prompt, json.dumps([own, "same"]))
+        assert bench.judge(talk, ours, stock, recording) == ["better", "same"]
+    assert names == {"A", "B"}

@@ -11,7 +11,8 @@ def test_a_piped_conversation_without_an_llm(crag, monkeypatch, tmp_path):
     assert result.status == 0
     assert result.out.endswith("Ask a question about the documents.\n\nVerdict: not graded\n\n")
     assert "lentil-dahl.md" in result.out
-    assert "Read as: How long can the fish pie be frozen for?" in result.out
+    assert "Read as: How long can the lentil dahl be frozen for? What about the fish pie?" in result.out
+    assert "Do not freeze the fish pie" in result.out
     assert len((tmp_path / "log").read_text().splitlines()) == 3
 
 
@@ -32,7 +33,7 @@ def test_between_turns_the_folder_is_free_and_may_change(crag, monkeypatch, tmp_
     monkeypatch.setattr(sys, "stdin", keyboard)
     result = crag("chat", folder, "--grader", "lexical")
     assert result.status == 0
-    assert "The sources disagree" in result.out
+    assert "my earlier answer was wrong or is out of date" in result.out
 
 
 def test_an_llm_writes_the_answer_and_its_failure_ends_only_the_turn(crag, monkeypatch):
