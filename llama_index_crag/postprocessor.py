@@ -68,7 +68,7 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
     answer check need `CorrectiveQueryEngine`. One instance serves any number of threads and tasks.
 
     In a stock engine the generator is called in any case. So nodes that only the local models judged Incorrect still
-    reach it, marked as doubtful. `correct` discards them.
+    reach it, marked as doubtful. `correct` discards them, unless a third party's text would take their place.
 
     Each node that it returns is a copy of the original, with the same id, class, metadata and retriever score. The
     copy's `metadata["crag"]` is safe to turn into JSON, is hidden from the LLM and the embedder, and has these keys:

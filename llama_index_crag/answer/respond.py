@@ -172,10 +172,8 @@ class Answering:
         if not may_search_after_gap(run):
             return False
         self._earlier_notes += [node.node.metadata[KEY] for node in run.nodes]
-        # Refused evidence may still be half of the answer. But it must not crowd the new out under a token cap, and a
-        # synthesizer that answers from each node alone would only refuse it again.
-        is_crowded = bool(run.parts.refiner.max_tokens) or isinstance(self.synthesizer, Accumulate)
-        start_afresh = is_crowded and gap.is_total
+        # A synthesizer that answers from each node alone would only refuse the same nodes again.
+        start_afresh = gap.is_total and isinstance(self.synthesizer, Accumulate)
         if not await search_after_gap(run, gap, start_afresh=start_afresh):
             return False
         if self.on_new_evidence:

@@ -15,8 +15,10 @@ from llama_index_crag.correction.notes import tell_generator
 from llama_index_crag.correction.refine import Strips, recompose_evidence, refine
 from llama_index_crag.correction.run import Graded, Run
 from llama_index_crag.correction.search import search, sources_left
+from llama_index_crag.runtime.nodes import text_of
 from llama_index_crag.sources.base import Source
-from llama_index_crag.strips import Kept
+from llama_index_crag.strips import Kept, recompose
+from llama_index_crag.strips.refiner import count_tokens
 from llama_index_crag.text.question import RequestKind
 from llama_index_crag.text.words import content_words
 from llama_index_crag.verdict import Verdict
@@ -36,7 +38,7 @@ async def search_after_gap(run: Run, gap: Gap, *, start_afresh: bool) -> bool:
     Each of the two is asked once for a question. With `start_afresh`, what is found replaces all the evidence.
     """
     staying = {} if start_afresh else _evidence_that_stays(run, gap)
-    found: Strips = _crowded_out(run) if start_afresh else {}
+    found: Strips = _crowded_out(run) if gap.is_total else {}
     if not found and _may_look_deeper(run):
         with run.correcting(run.parts.limits.deadline):
             found = await look_deeper_after_gap(run, gap.query, staying, is_partial=not gap.is_total)
@@ -46,7 +48,9 @@ async def search_after_gap(run: Run, gap: Gap, *, start_afresh: bool) -> bool:
     if not found:
         return False
     run.final_verdict = max(run.final_verdict, judge(list(found)).verdict, key=lambda each: each.rank)
-    run.chosen = staying
+    # Refused evidence may still be half of the answer, so it gives way only where it would crowd the new out.
+    start_afresh = start_afresh or (gap.is_total and _passes_token_cap(run, {**staying, **found}))
+    run.chosen = {} if start_afresh else staying
     if start_afresh:
         run.resumed = run.resumed and replace(run.resumed, nodes=())
     with run.correcting(run.parts.limits.deadline):
@@ -64,6 +68,13 @@ def _evidence_that_stays(run: Run, gap: Gap) -> dict[Graded, Kept]:
         return staying
     added = {graded for _, candidates in run.looks for graded in candidates}
     return {graded: kept for graded, kept in staying.items() if graded not in added}
+
+
+def _passes_token_cap(run: Run, strips: Strips) -> bool:
+    cap = run.parts.refiner.max_tokens
+    texts = [recompose(graded.text, kept.spans) for graded, kept in strips.items()]
+    texts += [text_of(node) for node in run.resumed.nodes] if run.resumed else []
+    return cap is not None and sum(map(count_tokens, texts)) > cap
 
 
 def _crowded_out(run: Run) -> Strips:

@@ -1,7 +1,7 @@
 """Corrective RAG as a chat engine."""
 
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
@@ -17,18 +17,19 @@ from llama_index.core.indices.base import BaseIndex
 from llama_index.core.llms import LLM, ChatMessage, ChatResponse, MessageRole
 from llama_index.core.memory import BaseMemory
 from llama_index.core.postprocessor.types import BaseNodePostprocessor
-from llama_index.core.schema import QueryBundle
+from llama_index.core.schema import MetadataMode, NodeWithScore, QueryBundle
 from llama_index.core.tools import ToolOutput
 from llama_index.core.utils import print_text
 
 from llama_index_crag.answer.check import CheckAnswer
 from llama_index_crag.chat.conflicts import settle_conflicts
-from llama_index_crag.chat.facts import ANSWER, LONGEST, Fact, FactKeeper, State
+from llama_index_crag.chat.facts import ANSWER, LONGEST, Fact, FactKeeper, State, source_of
 from llama_index_crag.chat.follow_ups import Reader, Reading
 from llama_index_crag.chat.memory import Transcript, typed_by_user
 from llama_index_crag.chat.prompts import ChatPrompts, Prompt, as_template
 from llama_index_crag.chat.rewording import Answered, search_for_message_if_refused
-from llama_index_crag.correction.record import is_from_web
+from llama_index_crag.correction.privacy import without_private_words
+from llama_index_crag.correction.record import AnswerOutcome, is_from_web
 from llama_index_crag.correction.run import Conversation, Need, Run
 from llama_index_crag.engine import CorrectiveQueryEngine
 from llama_index_crag.postprocessor import CorrectivePostprocessor, Fallback
@@ -129,7 +130,7 @@ class CorrectiveChatEngine(BaseChatEngine):
         condense_prompt: Replaces the prompt that rewrites a follow-up. Its variables are `{chat_history}` and
             `{question}`. The rules for recognising small talk and a rewording are put before it. Its reply is used if
             it is one line of at most 400 characters.
-        skip_condense: Whether to retrieve for every message as it is, with no LLM call to read it.
+        skip_condense: Whether to retrieve for every message as it is. Each is then read as a first message is.
         verbose: Whether to print the question that each message was read as.
 
     Raises:
@@ -172,6 +173,7 @@ class CorrectiveChatEngine(BaseChatEngine):
         self._skip_condense, self._verbose = skip_condense, verbose
         self._last: Answered | None = None
         self._from_web: deque[str] = deque(maxlen=_REMEMBERED_PAGES)
+        self._words_of_documents: set[str] = set()
         if chat_history is not None:
             self.memory.set(list(chat_history))
 
@@ -281,6 +283,7 @@ class CorrectiveChatEngine(BaseChatEngine):
         self.memory.reset()
         self._last = None
         self._from_web.clear()
+        self._words_of_documents.clear()
         self.keeper.store.delete(self.keeper.key(self.conversation_id))
 
     @trace_method("chat")
@@ -362,7 +365,7 @@ class CorrectiveChatEngine(BaseChatEngine):
         async def end_turn(text: str) -> None:
             said = [ChatMessage(message, role=MessageRole.USER), ChatMessage(text, role=MessageRole.ASSISTANT)]
             await calls.either(memory.put_messages, memory.aput_messages, said)
-            self._from_web += (text_of(node) for node in run.nodes if is_from_web(node))
+            self._remember_words(run.nodes)
             if not run.is_small_talk:
                 self._last = Answered.of(run, text, notices)
             if keeps_facts and (notices or not run.refused):  # Otherwise the user was told nothing.
@@ -384,22 +387,33 @@ class CorrectiveChatEngine(BaseChatEngine):
     async def _describe_conversation(
         self, calls: Calls, message: str, history: list[ChatMessage], reading: Reading
     ) -> Conversation:
-        need = reading.need if history or self._skip_condense or self.query_engine.corrector.shadow else None
+        was_read = bool(history) and not self._skip_condense
+        need = reading.need if was_read or self.query_engine.corrector.shadow else None
 
         async def read_need() -> Need:
-            """A first message is put to the LLM only now, since most never come to a search or a refusal."""
+            """An unread message is put to the LLM only now, since most never come to a search or a refusal."""
             nonlocal need
-            need = need or await self._reader.need_of_first(calls, message)
+            need = need or await self._reader.need_of(calls, message, history)
             return need
 
         typed = await typed_by_user(calls, self.memory, history)
+        recalled = [said.content or "" for said in history if said.role != MessageRole.ASSISTANT]
+        # A page may list many names. To search for the one that a document gave would tell which is meant.
+        from_web_alone = without_private_words(" ".join(self._from_web), [], list(self._words_of_documents))
         return Conversation(
-            public=[message, *typed, *self._from_web],
+            public=[message, *typed, from_web_alone],
             private=[self._prompts.system, *(said.content or "" for said in history)],
-            given=[text for text in (self._prompts.system, *typed) if text],
+            given=[text for text in dict.fromkeys([self._prompts.system, *typed, *recalled]) if text],
             is_small_talk=reading.need == "nothing",
             read_need=read_need,
         )
+
+    def _remember_words(self, evidence: Sequence[NodeWithScore]) -> None:
+        for node in evidence:
+            if is_from_web(node):
+                self._from_web.append(text_of(node))
+            else:
+                self._words_of_documents.update(node.node.get_content(MetadataMode.LLM).split())
 
     def _answer_to_reword(self, run: Run, reading: Reading) -> Answered | None:
         """The last answer with its evidence, if that is the one to reword and it was given to this tenant."""
@@ -408,6 +422,9 @@ class CorrectiveChatEngine(BaseChatEngine):
 
     async def _keep_facts(self, run: Run, key: str, facts: list[Fact]) -> None:
         """With them go the answer's unsupported claims, so that a later turn can own up to them."""
+        if run.answered_from is AnswerOutcome.DOCUMENTS:  # So no later turn can blame this answer on a page.
+            unused = {source_of(graded) for graded in run.evidence if graded.external}
+            facts = [fact for fact in facts if fact.source not in unused]
         claimed = () if run.refused else run.unsupported
         claims = [Fact(text[:LONGEST], ANSWER, self.keeper.clock(), 0.0, State.UNVERIFIED) for text in claimed]
         with suppress(StoreError):  # The store logs its own outage.

@@ -85,14 +85,15 @@ class Reader:
             return Reading(question)
         # A statement may be a request, or only tell something. The generator will know which.
         is_statement = message.rstrip().endswith((".", "!")) and "?" not in message
-        return Reading(after_last_question(message, asked), "unknown" if is_statement else "documents")
+        may_be_about_us = bool(asked) and _is_personal(message)
+        need: Need = "unknown" if is_statement or may_be_about_us else "documents"
+        return Reading(after_last_question(message, asked), need)
 
-    async def need_of_first(self, calls: Calls, message: str) -> Need:
+    async def need_of(self, calls: Calls, message: str, history: Sequence[ChatMessage]) -> Need:
         """With no system prompt, an impersonal question can only be for the documents, so that costs no call."""
-        is_impersonal = _PERSONS.isdisjoint(LETTERS.findall(message.casefold()))
-        if is_impersonal and message.rstrip().endswith("?") and not self.system_prompt:
+        if not _is_personal(message) and message.rstrip().endswith("?") and not self.system_prompt:
             return "documents"
-        return (await self.read(calls, message, [])).need
+        return (await self.read(calls, message, history)).need
 
     async def read_as_stock(self, calls: Calls, llm: BaseLLM, message: str, history: list[ChatMessage]) -> Reading:
         """With the very call that LlamaIndex's engine makes."""
@@ -155,6 +156,10 @@ def _last_answer(history: Sequence[ChatMessage]) -> str:
 
 def _said_by(role: MessageRole, history: Sequence[ChatMessage]) -> list[str]:
     return [message.content for message in history if message.role == role and message.content]
+
+
+def _is_personal(text: str) -> bool:
+    return not _PERSONS.isdisjoint(LETTERS.findall(text.casefold()))
 
 
 def _is_small_talk(text: str) -> bool:

@@ -21,7 +21,7 @@ CONVERSATION_RULE = (
     "A message that asks for no information lacks nothing."
 )
 _ROOM_FOR_EVIDENCE = 3000
-"""Tokens that a long conversation leaves free, unless that is over half of the generator's window."""
+"""Tokens that a long conversation leaves free. In a small window it leaves a tenth, less than the stock memory does."""
 
 
 def as_template(name: str, prompt: Prompt) -> PromptTemplate | None:
@@ -39,7 +39,7 @@ class ChatPrompts:
 
     def history_that_fits(self, engine: CorrectiveQueryEngine, history: Sequence[ChatMessage]) -> list[ChatMessage]:
         room = room_in(engine._response_synthesizer).tokens - count_tokens(self.system)
-        return latest_that_fit(history, room - min(_ROOM_FOR_EVIDENCE, room // 2))
+        return latest_that_fit(history, room - min(_ROOM_FOR_EVIDENCE, room // 10))
 
     def applied_to(self, engine: CorrectiveQueryEngine, history: list[ChatMessage]) -> CorrectiveQueryEngine:
         """A shallow copy whose prompts show this history. The original may be serving other conversations."""

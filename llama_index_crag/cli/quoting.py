@@ -5,7 +5,7 @@ The evidence keeps text in doubt, which costs an LLM a few tokens. A person woul
 
 from llama_index.core.schema import NodeWithScore
 
-from llama_index_crag.correction.record import Correction
+from llama_index_crag.correction.record import Correction, is_from_web
 from llama_index_crag.runtime.nodes import text_of
 from llama_index_crag.strips import Passage
 from llama_index_crag.strips.context import continuations
@@ -13,12 +13,15 @@ from llama_index_crag.text.question import RequestKind
 from llama_index_crag.text.words import content_words
 from llama_index_crag.verdict import Verdict
 
+_SOME_CHANCE = 0.01
+
 
 def nodes_to_quote(correction: Correction) -> list[NodeWithScore]:
     """The evidence with the best verdict, and the rest of its lists and tables.
 
     An Ambiguous node is added if it has a word of the question that those lack, since it may answer another part. If
     the question names a value in a table, the parts of that table which hold no such value are left out.
+    Web text is quoted after the user's own nearest passage, unless that has no chance of answering.
     """
     nodes = list(correction.nodes)
     graded = {grade.source_id: grade.verdict for grade in correction.all_grades if grade.kept}
@@ -31,6 +34,10 @@ def nodes_to_quote(correction: Correction) -> list[NodeWithScore]:
     asked = set(content_words(correction.question))
     lacking = asked.difference(*(words[at] for at in chosen))
     chosen += [at for at, verdict in enumerate(verdicts) if verdict is Verdict.AMBIGUOUS and words[at] & lacking]
+    if all(is_from_web(nodes[at]) for at in chosen):
+        near = {grade.source_id for grade in correction.grades if (grade.score or 0) >= _SOME_CHANCE}
+        own = [at for at, node in enumerate(nodes) if node.node_id in near]
+        chosen = own[:1] + chosen
     passages = [Passage(text_of(node)) for node in nodes]
     quoted = {at: range(len(passage.strips) if at in chosen else 0) for at, passage in enumerate(passages)}
     files = {nodes[at].metadata.get("file_name") for at in chosen}

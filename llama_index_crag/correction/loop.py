@@ -52,10 +52,20 @@ async def _act_on_verdict(run: Run) -> None:
     else:
         results, internal = [], await refining()
 
+    if any(result.external for result in results):
+        internal = {**internal, **await refine(run, _doubted_beside_web(run, internal), trim=False)}
     internal = {**internal, **deeper}
     run.final_verdict, results = _reach_final_verdict(run, internal, results, is_answered=is_answered)
     strips = {**internal, **await refine(run, results)} if _may_answer(run) else _ungraded_of(internal)
     await recompose_evidence(run, strips)
+
+
+def _doubted_beside_web(run: Run, internal: Strips) -> list[Graded]:
+    """Where no generator follows, doubted nodes are discarded. But a stranger's page must not take their place."""
+    if run.judgement.verdict is not Verdict.INCORRECT or not run.parts.policy.accepts_ambiguous(run.judgement):
+        return []
+    doubted = (graded for graded in run.local if graded.usable and not run.parts.grader.decides(graded.grade))
+    return [graded for graded in doubted if graded not in internal]
 
 
 def _has_no_grades(run: Run) -> bool:

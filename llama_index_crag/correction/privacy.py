@@ -13,7 +13,7 @@ import regex
 from llama_index_crag.runtime.options import check_type
 from llama_index_crag.runtime.secrets import KEY_SHAPE
 from llama_index_crag.text.clean import without_invisible
-from llama_index_crag.text.words import STOP_WORDS, Span, content_words
+from llama_index_crag.text.words import STOP_WORDS, Span, content_words, word_set
 
 _log = logging.getLogger("llama_index_crag")
 
@@ -23,8 +23,8 @@ class Privacy:
     """What is removed from a search query before it goes to a third party, such as Tavily or Wikipedia.
 
     **Your documents' words stay with you.** A query loses each word that your documents or a chat's earlier answers
-    hold, unless the user typed it or a third party gave it. So a follow-up about "that company" is searched without
-    the name that only a confidential note revealed.
+    hold, unless the user typed it or it came from a third party alone. So a follow-up about "that company" is searched
+    without the name that a confidential note revealed.
 
     **The user's own words are redacted** by patterns. Years, ranges, dates, prices, versions, ISBNs and part numbers
     stay. So do names, addresses and diagnoses, since a search needs them as often as not, and only you can tell:
@@ -168,11 +168,13 @@ _LABELLED_KEY = re.compile(
     r"(?:\b(?:Bearer|Authorization: Basic) "
     r"|(?:api[-_ ]?key|(?:access|private|secret|licen[cs]e|product)[-_ ]key|token|secret|[?&]key|(?P<password>"
     r"pass(?:w(?:or)?d|wort|phrase|code))|(?<![a-z])(?:pwd?|pass(?= ?[=:])))"
-    r"['\"]?(?: ?(?P<equals>=) ?|: ?| (?:is|was) |(?(password) |(?!))))"
+    r"['\"]?(?: ?(?P<equals>=) ?|(?P<colon>:) ?| (?P<verb>is|was) |(?(password) |(?!))))"
     r"(?P<it>'[^']{1,99}'|\"[^\"]{1,99}\"|[^\s'\"&]+)",
     re.IGNORECASE,
 )
+_SAID_OF_PASSWORDS = STOP_WORDS | word_set("not too wrong correct incorrect invalid expired rejected required locked")
 _LOGIN = re.compile(r"(?<!\S)(?:-[uU]|--(?:proxy-)?user|--auth)[ =]?(?P<it>[^\s:]+:\S+)")
+_PASSWORD_FLAG = re.compile(r"(?<!\S)-p(?=\S*[A-Za-z])(?=\S*[\dA-Z])(?P<it>\S{6,})")
 # A few words may stand between a label and its number, as in "my passport number is".
 _LABELLED_NUMBER = re.compile(
     r"\b(?:(?P<short>cv[vc]2?|csc|(?:security|verification|one-time) code|otp|(?-i:PIN)|(?:my|our|the) pin)"
@@ -195,10 +197,16 @@ _RUN = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+")
 
 
 def _personal_spans(text: str) -> list[Span]:
-    """Where the text holds personal details or keys. The spans are in no order, and may overlap."""
+    """Where the text holds personal details or keys. The spans are in no order, and may overlap.
+
+    Presidio's default recognisers were weighed against these patterns. They need spaCy, know no secrets, and found
+    about half of the private values in our tests, while removing some harmless ones.
+    """
     text = _NOT_ASCII.sub(lambda char: _fold_character(char[0]), text)
     spans = [hit.span() for pattern in (_EMAIL, KEY_SHAPE) for hit in pattern.finditer(text)]
-    spans += (hit.span("it") for pattern in (_ANNOUNCED_PHONE, _LOGIN) for hit in pattern.finditer(text))
+    spans += (
+        hit.span("it") for pattern in (_ANNOUNCED_PHONE, _LOGIN, _PASSWORD_FLAG) for hit in pattern.finditer(text)
+    )
     spans += (hit.span("it") for hit in _LABELLED_KEY.finditer(text) if _is_labelled_key(hit))
     spans += (hit.span("it") for hit in _LABELLED_NUMBER.finditer(text) if _is_labelled_number(hit))
     spans += (hit.span() for hit in _LONG.finditer(text) if _is_random(hit[0]))
@@ -208,8 +216,11 @@ def _personal_spans(text: str) -> list[Span]:
 
 
 def _is_labelled_key(hit: re.Match[str]) -> bool:
-    """In "the password is wrong" and "token: 401" a plain word or a short number follows, and is no key."""
-    return bool(hit["equals"]) or (len(hit["it"].rstrip(".,;:?)")) >= 6 and not _WORD.fullmatch(hit["it"]))
+    """In "token: expired" and "the password policy" a plain word follows, and is no key. A password may be one."""
+    value = hit["it"].rstrip(".,;:?)")
+    if hit["password"] and (hit["colon"] or hit["verb"]) and value.casefold() not in _SAID_OF_PASSWORDS:
+        return True
+    return bool(hit["equals"]) or (len(value) >= 6 and not _WORD.fullmatch(hit["it"]))
 
 
 def _is_labelled_number(hit: re.Match[str]) -> bool:

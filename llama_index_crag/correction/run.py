@@ -262,7 +262,7 @@ class Conversation:
     Attributes:
         public: What the user has typed, and what third parties have given. Their words may go into a search.
         private: All else that was said, which may quote the documents.
-        given: What an answer may rest on besides the evidence: the system prompt and the user's earlier messages.
+        given: What an answer may rest on besides the evidence: the system prompt, the memory and the user's messages.
         is_small_talk: Whether the message is already known to seek nothing in the documents.
         read_need: Finds out what the message seeks. It may cost an LLM call, so it is asked only where that matters.
     """

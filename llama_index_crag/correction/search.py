@@ -65,7 +65,7 @@ async def search(run: Run, sources: Sequence[Source], known: Sequence[Graded] | 
     first_queries: dict[str, str] = {}
     for source in sources:
         run.searched.append(source)
-        question = _fit_to_leave(run, run.question) if source.external else run.question
+        question = _fit_to_leave(run, run.question, public=[]) if source.external else run.question
         if question != run.question and not content_words(question):
             run.searches.append((Hop(source.name, "", Outcome.VETOED), []))
             continue
@@ -102,8 +102,8 @@ def may_help(run: Run, result: Graded) -> bool:
     return result.helps or (result.missed and run.parts.policy.ungraded == "pass")
 
 
-def _fit_to_leave(run: Run, text: str) -> str:
-    """The text, redacted, and without the words that only the user's documents gave.
+def _fit_to_leave(run: Run, text: str, public: Sequence[str]) -> str:
+    """The text, redacted, and without the private words that neither the user typed nor a `public` text holds.
 
     A question goes through this before it is rewritten as well as after, since a part of a card number matches no
     pattern, and a rewriting LLM could put a private word into other words.
@@ -112,15 +112,14 @@ def _fit_to_leave(run: Run, text: str) -> str:
     text = privacy.redacted(text)
     if privacy.follow_up:
         return text
-    public = [graded.text for graded in run.graded if graded.external]
     private = [graded.node.node.get_content(MetadataMode.ALL) for graded in run.graded if not graded.external]
     if chat := run.conversation:
         # An LLM wrote the question after reading earlier answers. It may also have parted a secret from its label.
-        public += map(privacy.redacted, chat.public)
+        typed = [privacy.redacted(message) for message in chat.public]
         private += [run.question, *chat.private]
     else:
-        public.append(run.question)
-    return without_private_words(text, public, private)
+        typed = [run.question]
+    return without_private_words(text, [*public, *typed], private)
 
 
 def _find_leads(run: Run, source: Source, found: Sequence[Graded]) -> list[Graded]:
@@ -153,7 +152,7 @@ def _choose_query(run: Run, source: Source, candidates: Sequence[str], tried: li
 
 
 def _outgoing(run: Run, source: Source, candidate: str) -> str | None:
-    query = _fit_to_leave(run, candidate)
+    query = _fit_to_leave(run, candidate, public=[graded.text for graded in run.graded if graded.external])
     is_emptied = query != candidate and not content_words(query)
     return None if is_emptied else run.parts.privacy.outgoing(query, source.name)
 

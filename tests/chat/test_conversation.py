@@ -13,7 +13,7 @@ from llama_index.core.memory import (
     VectorMemory,
 )
 
-from llama_index_crag import GAP_RULE, CorrectivePostprocessor, Policy, Shadow, correction_of
+from llama_index_crag import GAP_RULE, CheckAnswer, CorrectivePostprocessor, Policy, Shadow, correction_of
 from llama_index_crag.chat import CorrectiveChatEngine
 from llama_index_crag.chat.follow_ups import OPENING as CONDENSE
 from llama_index_crag.chat.prompts import CONVERSATION_RULE
@@ -102,7 +102,7 @@ def test_a_long_conversation_loses_its_oldest_turns_and_not_the_evidence(call):
     chat = chat_of(llm, chat_history=[ChatMessage("Be brief.", role="system"), *turns], skip_condense=True)
     call(chat, "chat", QUESTION)
     [prompt] = llm.prompts
-    assert GOOD in prompt and "Be brief.\nuser: Turn 5" in prompt and "Turn 59" in prompt
+    assert GOOD in prompt and "Be brief.\nuser: Turn 4" in prompt and "Turn 59" in prompt
     assert len(chat.chat_history) == 63
 
 
@@ -141,3 +141,32 @@ def test_the_answer_check_accepts_what_the_user_said_earlier(call):
     chat = chat_of(reading_as(QUESTION, "You joined 7 months ago. You ate 99 pies."), check_answer=True)
     history = [ChatMessage("I joined 7 months ago."), ChatMessage("You ate 99 pies.", role="assistant")]
     assert correction_of(call(chat, "chat", QUESTION, history)).unsupported == ("You ate 99 pies.",)
+
+
+def test_a_small_window_holds_as_much_history_as_in_the_stock_engine():
+    llm = ScriptedLLM("Noted.", context_window=4096)
+    chat = chat_of(llm)
+    chat.chat("My draft about a zebra: " + "word " * 2400)
+    chat.chat("Summarise my draft")
+    assert "zebra" in llm.prompts[-1]
+
+
+@pytest.mark.parametrize(("reading", "options"), [("CHAT: it", {"skip_condense": True}), ("Bananas.", {})])
+def test_a_question_about_the_conversation_is_not_searched_even_if_it_was_not_rewritten(reading, options):
+    web, history = FixedSource(), [ChatMessage(QUESTION), ChatMessage("Yes.", role="assistant")]
+    chat = chat_of(reading_as(reading), WEAK, {"fallback": web}, chat_history=history, **options)
+    assert (str(chat.chat("What was my first question?")), web.queries) == ("Noted.", [])
+
+
+def test_an_answer_may_rest_on_a_memory_block():
+    chat = chat_of(
+        ScriptedLLM("You work in Kestrel."), memory=with_block("system"), check_answer=CheckAnswer(judge=None)
+    )
+    assert correction_of(chat.chat(QUESTION)).unsupported == ()
+
+
+def test_a_page_that_an_answer_did_not_use_is_no_fact():
+    web = FixedSource("The dahl contains 30 sesame seeds.")
+    chat = chat_of(ScriptedLLM("It may be served with rice."), WEAK, {"fallback": web})
+    assert correction_of(chat.chat(QUESTION)).from_web
+    assert [fact.text for fact in chat.facts] == [WEAK]

@@ -102,8 +102,8 @@ def test_an_answer_from_a_wiki_says_that_it_rests_on_the_web(crag, monkeypatch):
         options = ["--wikipedia", "--wikipedia-url", wiki.url]
         shown = crag("ask", "meals", ABSENT, *options).out
         web, local = (crag("ask", "meals", question, "--json", *options).json for question in (ABSENT, COVERED))
-    assert "rests on the web, not on your documents" in shown and "https://example.org/wiki/A_page" in shown
-    assert (web["from_web"], web["sources"][0]["origin"], local["from_web"]) == (True, "wikipedia", False)
+    assert "rests partly on the web" in shown and "https://example.org/wiki/A_page" in shown
+    assert (web["from_web"], web["sources"][-1]["origin"], local["from_web"]) == (True, "wikipedia", False)
     assert wiki.requests[0].headers["authorization"] == "Bearer wiki-credential"
 
 

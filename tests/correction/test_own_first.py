@@ -5,6 +5,7 @@ from llama_index.core.prompts import PromptTemplate
 from llama_index.core.query_engine import RetrieverQueryEngine
 
 from llama_index_crag import CorrectivePostprocessor, CorrectiveQueryEngine, Refiner, correction_of
+from llama_index_crag.cli.quoting import nodes_to_quote
 from llama_index_crag.correction.refine import WEB_RULE
 from llama_index_crag.sources import FunctionSource
 from tests.support.llms import ScriptedLLM
@@ -72,3 +73,11 @@ def test_only_own_text_lifts_a_stock_engines_caution(call, external):
 def test_with_the_real_grader_a_direct_page_does_not_displace_an_oblique_document(question, own, page):
     engine = CorrectiveQueryEngine.from_args(FixedRetriever(nodes(own)), ScriptedLLM(), fallback=FixedSource(page))
     assert [source.text for source in engine.query(question).source_nodes] == [own, page]
+    assert texts(engine.corrector.correct(question, nodes(own))) == [own, page]
+    assert [quoted.text for quoted in nodes_to_quote(engine.corrector.correct(question, nodes(own)))] == [own, page]
+
+
+def test_after_a_gap_own_text_stays_where_the_token_cap_has_room_for_both(call):
+    llm = ScriptedLLM(lambda prompt: "Yes." if "or sesame" in prompt else "[NONE: sesame]\nUnknown.")
+    engine = engine_of(llm, GOOD, fallback=FixedSource("Sesame, or sesame."), refiner=Refiner(max_tokens=100))
+    assert [node.text for node in call(engine, "query", QUESTION).source_nodes] == [GOOD, "Sesame, or sesame."]

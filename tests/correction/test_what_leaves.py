@@ -135,3 +135,14 @@ def test_a_late_search_follows_the_choice_for_stale_answers(call, answer, stale,
     options = {"corrector": corrector, "check_answer": CheckAnswer(on_unsupported="retry")}
     call(CorrectiveQueryEngine.from_args(retriever, ScriptedLLM(answer), **options), "query", QUESTION)
     assert (len(feed.queries), len(web.queries)) == searches
+
+
+def test_a_name_that_a_document_gave_stays_private_though_a_page_lists_it():
+    web = FixedSource("Sesame is sold by Acme, Borealis and Otter Mill.")
+    llm, corrector = ScriptedLLM("Where is Borealis?"), CorrectivePostprocessor(WordGrader(), [web, web])
+    chat = CorrectiveChatEngine.from_defaults(
+        FixedRetriever(nodes(f"{WEAK} We will buy Borealis.")), llm, corrector=corrector
+    )
+    chat.chat(QUESTION)
+    chat.chat("Where is that company?")
+    assert web.queries and "Borealis" not in " ".join(web.queries)
