@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
+import json_repair
 from llama_index.core.base.llms.base import BaseLLM
 from llama_index.core.callbacks import CallbackManager, CBEventType, EventPayload
 from llama_index.core.llms import ChatMessage, ChatResponse, ImageBlock, TextBlock
+from pydantic import TypeAdapter, ValidationError
 
 from llama_index_crag.errors import LLMError
 from llama_index_crag.runtime.calls import Calls, Work, run_in_thread
@@ -26,9 +28,10 @@ from llama_index_crag.runtime.llm_dialects import (
     was_cut,
     with_options,
 )
-from llama_index_crag.runtime.options import check_seconds, check_type
+from llama_index_crag.runtime.options import Seconds, checked
 from llama_index_crag.runtime.scope import Spending, current_callbacks, spend
 from llama_index_crag.runtime.secrets import CopiedShallowly, describe_error, is_key, keys_in, without_keys
+from llama_index_crag.text.clean import without_thinking
 
 T = TypeVar("T")
 TIMEOUT = 120.0
@@ -57,10 +60,8 @@ class LLMCaller(CopiedShallowly):
     A deep copy shares the LLM. A pickle holds no key: the loaded LLM takes its key from the environment.
     """
 
-    def __init__(self, llm: BaseLLM, timeout: float | None = None) -> None:
-        check_type("llm", llm, BaseLLM, "a LlamaIndex LLM, such as OpenAI(model=...)")
-        if timeout is not None:
-            check_seconds("timeout", timeout)
+    @checked
+    def __init__(self, llm: BaseLLM, timeout: Seconds | None = None) -> None:
         self.llm = llm
         self._given_timeout = timeout
         self._refused_temperatures = 0
@@ -86,6 +87,10 @@ class LLMCaller(CopiedShallowly):
         """
         seconds = self.timeout - (spent if self._given_timeout else 0)
         return await self._guarded(calls, seconds, partial(self._ask_coldest, calls, prompt, reply_tokens, images))
+
+    async def ask_json(self, calls: Calls, prompt: str, kind: type[T]) -> T:
+        """Like `ask`, for a prompt that asks for JSON. A reply that is no `kind` is an `LLMError` too."""
+        return parse_reply((await self.ask(calls, prompt)).text, kind)
 
     async def _guarded(self, calls: Calls, seconds: float, work: Work[T]) -> T:
         async def without_telling_errors() -> T:
@@ -157,6 +162,17 @@ class LLMCaller(CopiedShallowly):
     def __reduce__(self) -> tuple[Any, ...]:
         # LlamaIndex deletes what it cannot pickle from the object being pickled, so it gets a copy.
         return LLMCaller, (keyless_copy(self.llm), self._given_timeout)
+
+
+def parse_reply(text: str, kind: type[T]) -> T:
+    """The JSON in an LLM's reply, which may be fenced, loosely written or among prose. Raises `LLMError`."""
+    with suppress(ValueError, RecursionError):  # From JSON that is nested too deeply.
+        found = json_repair.loads(without_thinking(text))
+        # Several values in one reply come as a list, and the last of them is the conclusion.
+        for candidate in [found, *found[-1:]] if isinstance(found, list) else [found]:
+            with suppress(ValidationError):
+                return TypeAdapter(kind).validate_python(candidate)
+    raise LLMError("its reply was not the JSON that was asked for.")
 
 
 def keyless_copy(llm: BaseLLM) -> BaseLLM:

@@ -5,12 +5,61 @@ import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from difflib import get_close_matches
+from functools import cache, wraps
 from pathlib import Path
 from types import UnionType
-from typing import Any
+from typing import Annotated, Any, TypeVar, cast, get_type_hints
 from urllib.parse import urlsplit
 
 from platformdirs import user_cache_path
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
+
+F = TypeVar("F", bound=Callable[..., Any])
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+SecondsOrZero = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Share = Annotated[float, Field(ge=0, le=1)]
+_STRICT = ConfigDict(strict=True, arbitrary_types_allowed=True)
+
+
+class OptionError(TypeError, ValueError):
+    """An argument is of the wrong kind, or out of range."""
+
+
+def checked(target: F) -> F:
+    """Have pydantic check the arguments of a function, or of a class's constructor, against their annotations.
+
+    Unlike `validate_call`, this passes the arguments on as they came, since a copy of a user's list or 30.0 for their
+    30 could change a grader's version. Its error names the option, and shows no text that may be a key.
+    """
+    if isinstance(target, type):
+        target.__init__ = checked(target.__init__)  # type: ignore[misc]
+        return cast(F, target)
+    signature, owner = inspect.signature(target), target.__qualname__.removesuffix(".__init__")
+
+    @cache
+    def adapter_for(name: str) -> TypeAdapter[Any]:
+        # In a list, because pydantic takes no config for a type that is itself a model or a dataclass.
+        annotation = get_type_hints(target, include_extras=True).get(name, Any)
+        return TypeAdapter(list[annotation], config=_STRICT)  # type: ignore[valid-type]
+
+    @wraps(target)
+    def check_and_call(*args: Any, **kwargs: Any) -> Any:
+        for name, value in [*zip(signature.parameters, args, strict=False), *kwargs.items()]:
+            try:
+                adapter_for(name).validate_python([value])
+            except ValidationError as error:
+                raise OptionError(f"{owner}({name}=...): {_describe_problem(error, value)}") from None
+        return target(*args, **kwargs)
+
+    return cast(F, check_and_call)
+
+
+def _describe_problem(error: ValidationError, value: object) -> str:
+    wanted = dict.fromkeys(problem["msg"].removeprefix("Input ") for problem in error.errors())
+    is_misspelt_choice = error.errors()[0]["type"] == "literal_error" and isinstance(value, str) and len(value) < 20
+    is_safe = is_misspelt_choice or isinstance(value, int | float | None)
+    given = repr(value) if is_safe else f"this {type(value).__name__}"
+    return f"it {', or '.join(wanted)}; got {given}."
 
 
 def parameter_names(function: Callable[..., Any]) -> set[str]:

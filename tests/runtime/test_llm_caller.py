@@ -10,7 +10,7 @@ from llama_index.core.llms.callbacks import llm_completion_callback
 
 from llama_index_crag.errors import LLMError
 from llama_index_crag.runtime.calls import AWAITING
-from llama_index_crag.runtime.llm_caller import LLMCaller, Reply, keyless_copy
+from llama_index_crag.runtime.llm_caller import LLMCaller, Reply, keyless_copy, parse_reply
 from tests.support.llms import ScriptedLLM, run
 from tests.support.servers import FakeOpenAI, Raw
 
@@ -153,3 +153,22 @@ def test_another_integration_is_cooled_through_a_copy(ask):
 
     llm = Other()
     assert (ask(LLMCaller(llm)).text, llm.temperature) == ("0.0", 0.7)
+
+
+@pytest.mark.parametrize(
+    ("text", "numbers"),
+    [
+        ("[]", []),
+        ("```json\n[1, '2',]\n```", [1, 2]),
+        ("<think>[1]</think>So: [2]", [2]),
+        ("Not [1], but [2, 3].", [2, 3]),
+    ],
+)
+def test_a_reply_is_parsed_into_a_type(text, numbers):
+    assert parse_reply(text, list[int]) == numbers
+
+
+@pytest.mark.parametrize("text", ["", "None of them.", '["one"]', '{"pairs": 1}', "[" * 5000], ids=range(5))
+def test_a_reply_of_another_type_is_an_error(text):
+    with pytest.raises(LLMError, match="not the JSON"):
+        parse_reply(text, list[int])
