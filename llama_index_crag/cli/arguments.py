@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 GRADERS: "dict[str, Callable[[], Grader]]" = {
     "local": lambda: crag.graders.LocalGrader(),
     "light": lambda: crag.graders.LocalGrader(judge=None),
-    "small": lambda: crag.graders.LocalGrader.small(),
     "multilingual": lambda: crag.graders.LocalGrader.multilingual(),
     "lexical": lambda: crag.graders.LexicalGrader(),
 }
@@ -450,9 +449,9 @@ def _add_grader_options(parser: ArgumentParser, *, calibration: bool = True) -> 
         "--grader",
         choices=_GRADER_NAMES,
         help="What decides whether a passage answers the question. local runs three English models on the CPU. light "
-        "leaves out the largest of them, the judge. small runs only the cross-encoder. multilingual runs a "
-        "cross-encoder for other languages. lexical compares words and needs no model. llm asks the LLM. cascade runs "
-        "local, and asks the LLM when that is unsure. Default: cascade if there is an LLM, and otherwise local.",
+        "leaves out the largest of them, the judge. multilingual runs a cross-encoder for other languages. lexical "
+        "compares words and needs no model. llm asks the LLM. cascade runs local, and asks the LLM when that is "
+        "unsure. Default: cascade if there is an LLM, and otherwise local.",
     )
     if calibration:
         add(
