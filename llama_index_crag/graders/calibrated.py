@@ -13,8 +13,8 @@ from llama_index_crag.runtime.calls import Calls
 from llama_index_crag.verdict import Thresholds, nearest_with_verdict, rescale
 
 _MARGIN = 0.005
-_JUDGE_SIGNAL, _READER_SIGNAL = "other_part_missing", "crowd"
-"""Signals that only the default local grader gives, and only that of the first release."""
+_LOCAL_SIGNAL = "other_part_missing"
+"""A signal that only the local grader gives."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Scoring:
         if grade.thresholds:
             return rescale(grade.score, grade.thresholds, self.scale)
         if self.weights and is_weighed(grade):
-            return _weights_of(self.weights, self.scale).score(grade.signals)
+            return Weights(self.weights, self.scale).score(grade.signals)
         return grade.score
 
 
@@ -91,7 +91,7 @@ class CalibratedGrader(WrappingGrader):
             return grade
         verdict = self.cuts.verdict(score)
         # The local grader words its reason to suit its own verdict, which these cuts may change.
-        is_local = _JUDGE_SIGNAL in grade.signals and not grade.thresholds
+        is_local = is_weighed(grade) and not grade.thresholds
         reason = reason_for(verdict, grade.signals) if is_local else grade.reason
         return replace(
             grade, score=nearest_with_verdict(self.curve(score), verdict, self._scale), reason=reason, thresholds=None
@@ -106,12 +106,4 @@ def logit(score: float) -> float:
 
 def is_weighed(grade: Grade) -> bool:
     """Whether a local grader's weights gave this score. A node that only repeats the question has none."""
-    return _JUDGE_SIGNAL in grade.signals or _READER_SIGNAL in grade.signals
-
-
-def _weights_of(values: Mapping[str, float], scale: Thresholds) -> Weights:
-    if _READER_SIGNAL not in values:
-        return Weights(values, scale)
-    from llama_index_crag.graders.local.released.signals import ReaderWeights  # Loaded only on request.
-
-    return ReaderWeights(values)
+    return _LOCAL_SIGNAL in grade.signals

@@ -1,5 +1,6 @@
 """Calibrating a grader on labelled cases: its thresholds, its confidence curve and perhaps its weights."""
 
+import os
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -16,9 +17,10 @@ from llama_index_crag.graders.calibrated import Curve, Scoring, is_weighed, logi
 from llama_index_crag.graders.local.score import Weights, fit_weights
 from llama_index_crag.text.clean import clean_question
 from llama_index_crag.text.question import read_request
-from llama_index_crag.tuning.calibration_file import Calibration, Fit, FitEvidence, Identity, uncalibrated, with_band
+from llama_index_crag.tuning.calibration_file import Calibration, CaseOrigin, Fit, FitEvidence, uncalibrated, with_band
 from llama_index_crag.tuning.case_files import CaseSource, read_cases
 from llama_index_crag.tuning.cases import Case
+from llama_index_crag.tuning.identity import Identity
 from llama_index_crag.tuning.labels import warn_of_own_labels
 from llama_index_crag.tuning.thresholds import (
     Band,
@@ -58,6 +60,7 @@ def calibrate(
     max_escalated: float | None = None,
     min_precision: float | None = None,
     retriever: Any = None,
+    folder: str | os.PathLike[str] | None = None,
     keep: Path | None = None,
     show_progress: bool = False,
 ) -> Calibration:
@@ -82,6 +85,8 @@ def calibrate(
         min_precision: The lowest share of answerable cases among those that are graded Correct. As the only bound, 0.9
             needs at least 49 cases that are graded Correct.
         retriever: A retriever that finds the passages of cases which have none.
+        folder: The folder that the passages were retrieved from. It is only recorded, beside the file of cases, for the
+            command that renews a lapsed calibration.
         keep: A SQLite file in which to keep the grades, so that trying other bounds needs no new grading. None keeps
             nothing.
         show_progress: Whether to show a progress bar.
@@ -148,8 +153,27 @@ def calibrate(
         escalated=share,
     )
     steps = np.unique(np.quantile(seen.best[seen.best >= 0], np.linspace(0, 1, 101)))
-    fit = Fit(Identity.of(base), targets, scoring, cuts, _fit_curve(seen), band, evidence)
-    return fit.onto(base, tuple(seen.rates(Thresholds(step, step)) for step in steps))
+    fit = Fit(
+        identity=Identity.of(base),
+        targets=targets,
+        scoring=scoring,
+        cuts=cuts,
+        curve=_fit_curve(seen),
+        band=band,
+        evidence=evidence,
+        cases=_origin_of(every, folder),
+    )
+    trade_off = tuple(seen.rates(Thresholds(step, step)) for step in steps)
+    return Calibration(fit.onto(base), fit, trade_off)
+
+
+def _origin_of(cases: Sequence[Case], folder: str | os.PathLike[str] | None) -> CaseOrigin:
+    is_one_file = all(case.file and case.file == cases[0].file for case in cases)
+    return CaseOrigin(
+        file=cases[0].file if is_one_file else None,
+        retrieved=any(case.retrieved for case in cases),
+        folder=str(Path(folder).expanduser().absolute()) if folder else None,
+    )
 
 
 def _grade_or_raise(grader: Grader, cases: Sequence[Case], **options: Any) -> GradeRows:

@@ -3,34 +3,24 @@
 import json
 import logging
 import os
-from collections.abc import Iterator
-from copy import copy
-from dataclasses import asdict, dataclass
+import shlex
+from copy import deepcopy
+from dataclasses import asdict, dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from llama_index_crag.encoder.spec import READER
-from llama_index_crag.graders import (
-    CachedGrader,
-    CascadeGrader,
-    Grader,
-    LexicalGrader,
-    LLMGrader,
-    LocalGrader,
-    RerankerGrader,
-)
-from llama_index_crag.graders.base import settings_of
-from llama_index_crag.graders.cached import uncached
+from llama_index_crag.graders import CachedGrader, CascadeGrader, Grader
 from llama_index_crag.graders.calibrated import CalibratedGrader, Curve, Scoring
-from llama_index_crag.graders.reranker import with_saved_scales
-from llama_index_crag.tuning.case_files import replace_file
+from llama_index_crag.runtime.files import replacing
+from llama_index_crag.runtime.options import checked
+from llama_index_crag.tuning.identity import Identity, has_lapsed, name_on_command_line, preset_for, with_saved_scales
 from llama_index_crag.tuning.thresholds import RISK, Band, CalibrationError, Rates, Targets
 from llama_index_crag.verdict import Thresholds
 
-FORMAT = 1
+FORMAT = 2
 KIND = "crag-calibration"
 _MAX_BYTES = 1_000_000
 _logger = logging.getLogger(__name__)
@@ -45,20 +35,15 @@ _LOSSES = {
 
 
 @dataclass(frozen=True)
-class Identity:
-    """Which grader a calibration belongs to."""
+class CaseOrigin:
+    """Where the cases were, so that the calibration can be made again."""
 
-    kind: str
-    version: str
-    models: tuple[str, ...]
-
-    @classmethod
-    def of(cls, grader: Grader) -> Self:
-        grader = uncached(grader)
-        return cls(type(grader).__name__, grader.version, models_of(grader))
-
-    def __str__(self) -> str:
-        return self.kind + (f" ({', '.join(self.models)})" if self.models else "")
+    file: str | None = None
+    """None if they did not all come from one file."""
+    retrieved: bool = False
+    """Whether a retriever found their passages."""
+    folder: str | None = None
+    """The folder that it searched, if that is known."""
 
 
 @dataclass(frozen=True)
@@ -89,10 +74,10 @@ class Fit:
     curve: Curve
     band: Band | None
     evidence: FitEvidence
+    cases: CaseOrigin = CaseOrigin()
 
-    def onto(self, base: Grader, trade_off: tuple[Rates, ...] = ()) -> "Calibration":
-        grader = CalibratedGrader(with_band(base, self.band), self.scoring, self.cuts, self.curve)
-        return Calibration(grader, self, trade_off)
+    def onto(self, base: Grader) -> CalibratedGrader:
+        return CalibratedGrader(with_band(base, self.band), self.scoring, self.cuts, self.curve)
 
 
 _FIT_JSON = TypeAdapter(Fit)
@@ -104,31 +89,37 @@ class Calibration:
 
     Attributes:
         grader: The calibrated grader, ready to pass to `CorrectivePostprocessor`. Its scores are confidences, which
-            estimate the chance that the passages answer the question.
+            estimate the chance that the passages answer the question. If `lapsed`, it is an uncalibrated grader.
         fit: Internal: everything that the saved file holds.
         trade_off: The rates at a series of rising thresholds, with no Ambiguous band between them. It is not saved, so
             it is empty in a loaded calibration.
     """
 
-    grader: CalibratedGrader
+    grader: Grader
     fit: Fit
     trade_off: tuple[Rates, ...] = ()
+    _stored: dict[str, Any] | None = field(default=None, compare=False)
+    _lapse_notice: str = ""
+
+    @property
+    def lapsed(self) -> bool:
+        """Whether the bounds no longer hold, because the local grader that was calibrated is gone or has changed."""
+        return bool(self._lapse_notice)
 
     @property
     def thresholds(self) -> Thresholds:
-        """The chosen thresholds, on the same scale as `Correction.confidence`."""
+        """The thresholds of `grader`, on the same scale as `Correction.confidence`."""
         return self.grader.thresholds
 
     def to_dict(self) -> dict[str, Any]:
-        """Return what `save` writes, as values that JSON can hold."""
+        """Return what `save` writes, as values that JSON can hold. For a loaded calibration, that is its file."""
+        if self._stored is not None:
+            return deepcopy(self._stored)
         fit = _FIT_JSON.dump_python(self.fit, mode="json")
-        for rates in (fit["evidence"]["before"], fit["evidence"]["after"]):
-            if rates["ambiguous"] is None:  # It was loaded without them, and is saved as it was.
-                del rates["caught"], rates["ambiguous"]
         return {"kind": KIND, "format": FORMAT, **fit, "thresholds": asdict(self.thresholds)}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the calibration as JSON. The file names the grader's kind, version and models, and holds no cases.
+        """Write the calibration as JSON. The file names the grader and the file of cases, and holds no cases.
 
         Args:
             path: The file to write. If it exists, it must be empty or hold an earlier calibration, which is replaced.
@@ -138,7 +129,8 @@ class Calibration:
         """
         path = Path(path).expanduser()
         check_replaceable(path)
-        replace_file(path, [json.dumps(self.to_dict(), indent=2)], new_mode=0o666)
+        with replacing(path, new_mode=0o666) as file:
+            file.write(json.dumps(self.to_dict(), indent=2) + "\n")
 
     def summary(self) -> str:
         """Return a text for people to read: the `promises`, the `comparison` as a table, the `costs` and the `notes`.
@@ -152,23 +144,19 @@ class Calibration:
     def promises(self) -> list[str]:
         """Return sentences that state the bounds, the new thresholds, the old ones and a cascade's band.
 
-        All thresholds are given as confidences, so that they can be compared. The old ones are left out if the grader's
-        weights were refitted.
+        Thresholds are given as confidences. If the calibration has `lapsed`, the first sentence says how to renew it.
         """
-        fit, seen = self.fit, self.fit.evidence
-        cases = seen.answerable + seen.unanswerable
-        bounds = ", ".join(_describe_bound(name, share) for name, share in fit.targets.asked.items())
-        given = ", ".join(f"{name}={share:g}" for name, share in fit.targets.asked.items())
-        promise = f"With {1 - RISK:.0%} confidence, on new cases like these: {bounds} ({given})."
-        lines = [
-            f"Calibrated {fit.identity} on {cases} cases ({seen.answerable} answerable).",
-            promise if bounds else "No bound was asked.",
-            f"Correct from confidence {self.thresholds.correct:.1%}; Incorrect below {self.thresholds.incorrect:.1%}.",
-        ]
+        fit = self.fit
+        cases = fit.evidence.answerable + fit.evidence.unanswerable
+        lines = [self._lapse_notice, "As it was saved:"] if self.lapsed else []
+        lines.append(f"Calibrated {fit.identity} on {cases} cases ({fit.evidence.answerable} answerable).")
+        lines.append(_describe_bounds(fit.targets))
+        correct, incorrect = map(fit.curve, (fit.cuts.correct, fit.cuts.incorrect))
+        lines.append(f"Correct from confidence {correct:.1%}; Incorrect below {incorrect:.1%}.")
         if not fit.scoring.weights:  # Other weights give other scores, among which the old thresholds have no place.
-            correct, incorrect = fit.curve(fit.scoring.scale.correct), fit.curve(fit.scoring.scale.incorrect)
+            correct, incorrect = map(fit.curve, (fit.scoring.scale.correct, fit.scoring.scale.incorrect))
             lines.append(f"Before, on the same scale: Correct from {correct:.1%}; Incorrect below {incorrect:.1%}.")
-        if fit.band and seen.escalated is not None:
+        if fit.band and fit.evidence.escalated is not None:
             low, high = map(fit.curve, fit.band)
             lines.append(f"The second grader gets the cases to which the first gives {low:.1%} to {high:.1%}.")
         return lines
@@ -235,57 +223,68 @@ class Calibration:
         return f"Calibration({self.fit.identity}, {self.thresholds})"
 
 
+@checked
 def load_calibration(path: str | os.PathLike[str], grader: Grader | None = None) -> Calibration:
     """Load a saved calibration. Pass the result's `grader` to `CorrectivePostprocessor`.
 
-    A calibration that the first release made for `LocalGrader()` brings back that release's grader, also inside a
-    cascade, a cache or an ensemble. So it decides as it did, and its bounds still hold. Loading it logs one warning,
-    because today's grader discards far fewer answers. To move on, calibrate on the same cases again.
+    If the local grader that it was made for is gone or has changed, the result has `lapsed`. Its `grader` is then
+    today's, uncalibrated, and a warning gives the command that renews the bounds. The file is left as it is.
 
     Args:
         path: A file that `Calibration.save` or `crag calibrate` wrote.
         grader: A grader like the one that was calibrated, with the same models and settings. It may be None for
-            `LocalGrader()`, `LocalGrader(judge=None)`, `LocalGrader.small()`, `LocalGrader.multilingual()` and
-            `LexicalGrader()`. Any other, such as a cascade or an `LLMGrader`, must be given again.
+            `LocalGrader()`, `LocalGrader(judge=None)`, `LocalGrader.multilingual()` and `LexicalGrader()`. Any other,
+            such as a cascade or an `LLMGrader`, must be given again.
 
     Raises:
         FileNotFoundError: If the file is missing.
         CalibrationError: If it is damaged, is no calibration, or was made for another grader.
     """
-    fit = read(path)
-    asked = _built_in(fit.identity) if grader is None else uncalibrated(grader)
-    base = _with_models(asked, fit.identity.models) or asked
-    is_earlier_local = base is not asked
-    base = with_saved_scales(base, fit.identity.version)
-    if (given := Identity.of(base)).version != fit.identity.version:
-        other = "other settings or models" if str(given) == str(fit.identity) else str(given)
-        raise CalibrationError(
-            f"{path} was made for {fit.identity}, and its bounds do not hold for {other}. "
-            "Use the grader that was calibrated, or calibrate again."
-        )
-    if is_earlier_local:
-        _advise_calibrating_again(str(path))
-    return fit.onto(base)
+    fit, stored = _open(path)
+    saved = fit.identity
+    base = preset_for(saved) if grader is None else uncalibrated(grader)
+    if base is None:
+        raise CalibrationError(f"{path} was made for {saved}. Pass that grader: load_calibration(path, grader).")
+    base = with_saved_scales(base, saved.version)
+    given = Identity.of(base)
+    if given.version == saved.version:
+        return Calibration(fit.onto(base), fit, _stored=stored)
+    if has_lapsed(saved, base):
+        notice = _lapse_notice(path, fit, base)
+        _warn_once(notice)
+        return Calibration(base, fit, _stored=stored, _lapse_notice=notice)
+    other = "other settings or models" if str(given) == str(saved) else given
+    raise CalibrationError(
+        f"{path} was made for {saved}, and its bounds do not hold for {other}. "
+        "Pass the grader that was calibrated, or calibrate again."
+    )
 
 
 def read(path: str | os.PathLike[str]) -> Fit:
-    """What the file holds, without a grader. Raises if it is missing, damaged or of another format."""
-    if not (file := Path(path).expanduser()).exists():
+    """What the file holds, without a grader. Raises if it is missing, damaged or of a later format."""
+    fit, _ = _open(path)
+    return fit
+
+
+def _open(path: str | os.PathLike[str]) -> tuple[Fit, dict[str, Any]]:
+    file = Path(path).expanduser()
+    if not file.exists():
         raise FileNotFoundError(
             f"There is no calibration at {path}. Check the path, or make one with `crag calibrate`."
         )
-    if (data := _read_json(file)) is None:
+    stored = _read_json(file)
+    if stored is None:
         raise CalibrationError(f"{path} is no calibration. Make one with `crag calibrate`.")
-    if data.get("format") != FORMAT:
-        raise CalibrationError(f"{path} has format {data.get('format')!r}, not {FORMAT}. Upgrade, or calibrate again.")
-    if "thresholds" not in data:
+    if stored.get("format") not in range(1, FORMAT + 1):
+        raise CalibrationError(f"{path} has the unknown format {stored.get('format')!r}. Upgrade, or calibrate again.")
+    if "thresholds" not in stored:
         raise CalibrationError(f"{path} is damaged (the thresholds are missing). Calibrate again.")
     try:
-        return _FIT_JSON.validate_python(data)
+        return _FIT_JSON.validate_python(stored), stored
     except ValidationError as error:
         first = error.errors()[0]
-        field = ".".join(map(str, first["loc"]))
-        raise CalibrationError(f"{path} is damaged ({field}: {first['msg']}). Calibrate again.") from None
+        place = ".".join(map(str, first["loc"]))
+        raise CalibrationError(f"{path} is damaged ({place}: {first['msg']}). Calibrate again.") from None
 
 
 def check_replaceable(path: Path) -> None:
@@ -294,8 +293,6 @@ def check_replaceable(path: Path) -> None:
 
 
 def uncalibrated(grader: Grader) -> Grader:
-    if not isinstance(grader, Grader):
-        raise TypeError(f"grader must be a Grader, such as LocalGrader(); got {type(grader).__name__}.")
     return uncalibrated(grader.base) if isinstance(grader, CalibratedGrader) else grader
 
 
@@ -320,73 +317,37 @@ def _read_json(path: Path) -> dict[str, Any] | None:
     return data if isinstance(data, dict) and data.get("kind") == KIND else None
 
 
-def models_of(part: object) -> tuple[str, ...]:
-    """The names of the models in a grader, and in those that it wraps."""
-    if isinstance(part, LocalGrader):
-        return tuple(spec.source for spec in part.models)
-    if isinstance(part, LLMGrader | RerankerGrader):
-        settings = settings_of(part.llm if isinstance(part, LLMGrader) else part.reranker)
-        return (str(settings.get("model") or settings.get("model_name") or settings["class"]),)
-    inner = vars(part).values() if isinstance(part, Grader) else part if isinstance(part, tuple) else ()
-    return tuple(model for each in inner for model in models_of(each))
-
-
-def _as_first_released(grader: Grader) -> Grader:
-    """A grader like this one, in which each local grader is what its arguments made in the first release."""
-    if isinstance(grader, LocalGrader):
-        return grader.as_first_released()
-    changed: dict[str, object] = {}
-    for name, part in vars(grader).items():
-        if isinstance(part, Grader):
-            changed[name] = _as_first_released(part)
-        elif type(part) in (tuple, list) and part and all(isinstance(each, Grader) for each in part):
-            changed[name] = type(part)(map(_as_first_released, part))
-    if not changed:
-        return grader
-    twin = copy(grader)
-    vars(twin).update(changed)
-    if isinstance(twin, CachedGrader):
-        twin.unsure = twin.grader.unsure
-    return twin
-
-
-def _with_models(grader: Grader, models: tuple[str, ...]) -> Grader | None:
-    """The grader, or else what its arguments made in the first release, if that has these models."""
-    if models_of(grader) == models:
-        return grader
-    if READER not in models:
-        return None
-    released = _as_first_released(grader)
-    return released if models_of(released) == models else None
+def _lapse_notice(path: str | os.PathLike[str], fit: Fit, grader: Grader) -> str:
+    command = ["crag", "calibrate", fit.cases.file or "CASES"]
+    if fit.cases.retrieved:
+        command += ["--folder", fit.cases.folder or "FOLDER"]
+    grader_name = name_on_command_line(grader)
+    if grader_name:
+        command += ["--grader", grader_name]
+    for name, share in fit.targets.asked.items():
+        command += ["--" + name.replace("_", "-"), f"{share:g}"]
+    command += ["--out", str(Path(path).expanduser())]
+    remedy = "run" if grader_name else "call tuning.calibrate with your grader, or for the default one run"
+    return (
+        f"The bounds of {path} no longer hold, because the local grader that it was made for is gone or has changed. "
+        f"Today's grader is used uncalibrated. To renew them, {remedy}: {shlex.join(command)}"
+    )
 
 
 @cache
-def _advise_calibrating_again(path: str) -> None:
-    _logger.warning(
-        "%s was made for the earlier local grader, which is therefore in use and decides as it did. Today's grader "
-        "loses far fewer answers, so calibrating again would do better: run `crag calibrate` on your cases.",
-        path,
-    )
+def _warn_once(notice: str) -> None:
+    _logger.warning("%s", notice)
 
 
-def _presets() -> Iterator[Grader]:
-    """One at a time, so that the first release's grader is loaded only if it may be needed."""
-    yield from (LexicalGrader(), LocalGrader(judge=None), LocalGrader())
-    yield from (LocalGrader.small(), LocalGrader.multilingual())
-
-
-def _built_in(identity: Identity) -> Grader:
-    for grader in _presets():
-        if type(grader).__name__ == identity.kind and _with_models(grader, identity.models):
-            return grader
-    raise CalibrationError(
-        f"This calibration was made for {identity}. Pass that grader: load_calibration(path, grader)."
-    )
-
-
-def _describe_bound(name: str, share: float) -> str:
-    side, _, rate = name.partition("_")
-    return f"{rate.replace('_', ' ')} {'at most' if side == 'max' else 'at least'} {100 * share:g}%"
+def _describe_bounds(targets: Targets) -> str:
+    if not targets.asked:
+        return "No bound was asked."
+    bounds = []
+    for name, share in targets.asked.items():
+        side, _, rate = name.partition("_")
+        bounds.append(f"{rate.replace('_', ' ')} {'at most' if side == 'max' else 'at least'} {100 * share:g}%")
+    given = ", ".join(f"{name}={share:g}" for name, share in targets.asked.items())
+    return f"With {1 - RISK:.0%} confidence, on new cases like these: {', '.join(bounds)} ({given})."
 
 
 def _format_percent(share: float | None) -> str:

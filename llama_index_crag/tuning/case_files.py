@@ -83,11 +83,13 @@ def read_cases(source: CaseSource, *, retriever: BaseRetriever | None = None) ->
         case, complete = (row.value, True) if isinstance(row.value, Case) else _case_of(row, str(number))
         if not complete and retriever is None:
             raise row.error("there is no passage. Add one, or retrieve from your documents with --folder or retriever=")
+        if isinstance(source, str | os.PathLike):
+            case = replace(case, file=str(Path(source).expanduser().absolute()))
         checked.append((case, complete))
     return [
         case
         if complete or retriever is None
-        else replace(case, passages=tuple(map(CasePassage.of, retriever.retrieve(case.question))))
+        else replace(case, passages=tuple(map(CasePassage.of, retriever.retrieve(case.question))), retrieved=True)
         for case, complete in checked
     ]
 

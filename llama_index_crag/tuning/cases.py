@@ -76,6 +76,8 @@ class Case:
             a model's.
         sample: `"random"` for a case that was drawn at random. `"review"` for one that was picked, such as a borderline
             one, which no bound of a calibration may rest on.
+        file: The absolute path of the file that `read_cases` found it in, or "". A calibration records that.
+        retrieved: Whether `read_cases` got the passages from a retriever. Neither this nor `file` is saved with it.
     """
 
     id: str
@@ -88,6 +90,8 @@ class Case:
     metadata: Mapping[str, Any] = field(default_factory=dict, hash=False)
     labelled_by: str = ""
     sample: str = "random"
+    file: str = field(default="", compare=False, repr=False)
+    retrieved: bool = field(default=False, compare=False, repr=False)
 
     def nodes(self) -> list[NodeWithScore]:
         """Return new nodes for `passages`, with the ids "0", "1" and so on."""

@@ -23,9 +23,9 @@ from llama_index_crag.monitoring.log import Record, WithoutRepeats, is_fully_gra
 from llama_index_crag.runtime.calls import BLOCKING, run_blocking
 from llama_index_crag.runtime.llm_caller import LLMCaller
 from llama_index_crag.text.words import Span
-from llama_index_crag.tuning.calibration_file import models_of
 from llama_index_crag.tuning.case_files import CaseSource, read_cases, write_cases, write_lines
 from llama_index_crag.tuning.cases import Case, CasePassage
+from llama_index_crag.tuning.identity import models_of
 
 MARK = "answers_question"
 """The key in a passage's metadata that says that it was marked as answering the question."""

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from llama_index_crag import CorrectivePostprocessor, Verdict
-from llama_index_crag.encoder.spec import READER
 from llama_index_crag.graders import CascadeGrader, Grade, Grader, LexicalGrader, LocalGrader, Thresholds
 from llama_index_crag.tuning import CalibrationError, calibrate, load_calibration, read_cases
 from llama_index_crag.tuning.calibration_file import read
@@ -168,24 +167,18 @@ class Signals(LocalGrader):
 
     def grade(self, question, nodes):
         relevance, answer = json.loads(nodes[0].text)
-        signals = dict.fromkeys(("closed", "second", "crowd", "conflict", "missing_names"), 0.0)
-        signals |= {"relevance": relevance, "answer": answer, "length": 0.5}
-        signals |= dict.fromkeys(("judged_no", "rival", "unjudged", "echo", "only_headings", "other_part_missing"), 0.0)
-        signals |= {"judge": answer, "similarity": 0.5, "words": 4, "on_topic": 0, "off_topic": 0, "beyond_models": 0}
-        unused = "other_part_missing" if self.reader else "crowd"
-        return [Grade(self.weights.score(signals), signals={k: v for k, v in signals.items() if k != unused})]
+        signals = dict.fromkeys(("judged_no", "rival", "unjudged", "echo", "only_headings", "other_part_missing"), 0.0)
+        signals |= dict.fromkeys(("missing_names", "on_topic", "off_topic", "beyond_models"), 0.0)
+        signals |= {"relevance": relevance, "judge": answer, "similarity": 0.5, "words": 4}
+        return [Grade(self.weights.score(signals), signals=signals)]
 
 
-@pytest.mark.parametrize("reader", ["auto", READER])
 @pytest.mark.parametrize(("count", "misfit", "refitted"), [(500, True, True), (500, False, False), (200, True, False)])
-def test_weights_are_refitted_only_with_cases_enough_and_where_it_helps(count, misfit, refitted, reader):
+def test_weights_are_refitted_only_with_cases_enough_and_where_it_helps(count, misfit, refitted):
     draw = random.Random(0)
     answers = [draw.gauss(2, 1) * (-1) ** i for i in range(count)]
-    cases = [
-        case(i, i % 2 == 0, draw.gauss(3, 3 if reader == READER else 30) if misfit else 3 + 3 * (-1) ** i, a)
-        for i, a in enumerate(answers)
-    ]
-    result = calibrate(cases, grader=Signals(reader=reader), **BOUNDS)
+    cases = [case(i, i % 2 == 0, draw.gauss(3, 30) if misfit else 3 + 3 * (-1) ** i, a) for i, a in enumerate(answers)]
+    result = calibrate(cases, grader=Signals(), **BOUNDS)
     evidence = result.fit.evidence
     assert bool(result.fit.scoring.weights) == refitted and not evidence.ungraded
     assert evidence.answerable + evidence.unanswerable + evidence.set_aside == count
@@ -219,7 +212,7 @@ def test_format_1_still_loads():
 
 
 @pytest.mark.parametrize(
-    "change", [{"kind": "x"}, {"format": 2}, {"cuts": None}, {"curve": {"slope": -1}}, {"band": 3}]
+    "change", [{"kind": "x"}, {"format": 3}, {"cuts": None}, {"curve": {"slope": -1}}, {"band": 3}]
 )
 def test_a_damaged_file_is_named(change, tmp_path):
     data = json.loads(Path(__file__).with_name("calibration-v1.json").read_text())

@@ -1,0 +1,130 @@
+"""Which grader a calibration belongs to, and the migrations for one that an earlier release saved."""
+
+from copy import copy
+from dataclasses import dataclass
+from itertools import product
+from typing import Any, Self
+
+from llama_index_crag.encoder.spec import CROSS_ENCODER, EMBEDDER, MULTILINGUAL_CROSS_ENCODER
+from llama_index_crag.graders import CascadeGrader, Grader, LexicalGrader, LLMGrader, LocalGrader, RerankerGrader
+from llama_index_crag.graders.base import RULES, WrappingGrader, graders_within, settings_of
+from llama_index_crag.graders.cached import uncached
+
+_SUCCESSORS: dict[tuple[str, ...], str] = {
+    (CROSS_ENCODER, "deepset/tinyroberta-squad2", EMBEDDER): "local",
+    (CROSS_ENCODER,): "light",
+    (MULTILINGUAL_CROSS_ENCODER,): "multilingual",
+}
+"""The models of each preset that is gone, and the preset that takes its place."""
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Which grader a calibration belongs to."""
+
+    kind: str
+    version: str
+    models: tuple[str, ...]
+    rules: int | None = None
+    """The local grader's `RULES`. It is None without a local grader, and in files of format 1."""
+
+    @classmethod
+    def of(cls, grader: Grader) -> Self:
+        grader = uncached(grader)
+        rules = RULES if _local_models_of(grader) else None
+        return cls(kind=type(grader).__name__, version=grader.version, models=models_of(grader), rules=rules)
+
+    def __str__(self) -> str:
+        return self.kind + (f" ({', '.join(self.models)})" if self.models else "")
+
+
+def models_of(part: object) -> tuple[str, ...]:
+    """The names of the models in a grader, and in those that it wraps."""
+    if isinstance(part, LocalGrader):
+        return tuple(spec.source for spec in part.models)
+    if isinstance(part, LLMGrader | RerankerGrader):
+        settings = settings_of(part.llm if isinstance(part, LLMGrader) else part.reranker)
+        return (str(settings.get("model") or settings.get("model_name") or settings["class"]),)
+    if isinstance(part, Grader):
+        return models_of(tuple(vars(part).values()))
+    if isinstance(part, tuple):
+        return tuple(model for each in part for model in models_of(each))
+    return ()
+
+
+def preset_for(saved: Identity) -> Grader | None:
+    """The grader that was calibrated, or its successor, if it can be built without arguments."""
+    presets = _presets()
+    name = _name_of_preset(saved.kind, saved.models)
+    if name is None and saved.kind == LocalGrader.__name__:
+        name = _SUCCESSORS.get(saved.models)
+    return presets[name] if name else None
+
+
+def name_on_command_line(grader: Grader) -> str | None:
+    """What `--grader` calls this grader, if it has a name there."""
+    grader = uncached(grader)
+    if isinstance(grader, CascadeGrader):
+        is_default = name_on_command_line(grader.first) == "local" and isinstance(uncached(grader.second), LLMGrader)
+        return "cascade" if is_default else None
+    return _name_of_preset(type(grader).__name__, models_of(grader))
+
+
+def has_lapsed(saved: Identity, grader: Grader) -> bool:
+    """Whether the versions differ because the local grader is gone or has changed, and not by the user's doing."""
+    given = Identity.of(grader)
+    if given.rules is None or given.rules == saved.rules or given.kind != saved.kind:
+        return False
+    # The file must name the same LLMs and rerankers, and local models beside them.
+    other_models = set(given.models) - _local_models_of(grader)
+    if not other_models < set(saved.models):
+        return False
+    # Format 1 has no `rules`, but a preset that still has the saved version has not changed.
+    preset = _name_of_preset(saved.kind, saved.models)
+    return preset is None or _presets()[preset].version != saved.version
+
+
+def with_saved_scales(grader: Grader, version: str) -> Grader:
+    """The grader, or a copy with `scale="logit"` in place of "auto" wherever that gives it this version.
+
+    Some saved calibrations hold the version of a reranker whose scale became "logit" while it graded.
+    """
+    variants = [grader, *_scale_variants(grader)]
+    return next((variant for variant in variants if uncached(variant).version == version), grader)
+
+
+def _scale_variants(part: Any) -> list[Any]:
+    """A grader, or an attribute of one, with each "auto" reranker inside it left alone or set to logits."""
+    if isinstance(part, RerankerGrader) and part.scale == "auto":
+        choices = {"scale": ["auto", "logit"]}
+    elif isinstance(part, WrappingGrader):
+        choices = {name: _scale_variants(value) for name, value in vars(part).items()}
+    else:
+        return list(product(*map(_scale_variants, part))) if type(part) is tuple else [part]
+    variants = []
+    for values in product(*choices.values()):
+        variant = copy(part)
+        vars(variant).update(zip(choices, values, strict=True))
+        variants.append(variant)
+    return variants
+
+
+def _local_models_of(grader: Grader) -> set[str]:
+    return {model for each in graders_within(grader) if isinstance(each, LocalGrader) for model in models_of(each)}
+
+
+def _presets() -> dict[str, Grader]:
+    """The graders that take no arguments, by their names on the command line. Building them loads no model."""
+    return {
+        "lexical": LexicalGrader(),
+        "light": LocalGrader(judge=None),
+        "local": LocalGrader(),
+        "multilingual": LocalGrader.multilingual(),
+    }
+
+
+def _name_of_preset(kind: str, models: tuple[str, ...]) -> str | None:
+    for name, preset in _presets().items():
+        if type(preset).__name__ == kind and models_of(preset) == models:
+            return name
+    return None
