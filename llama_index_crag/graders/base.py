@@ -40,10 +40,18 @@ AT_ONCE = 4
 """Sets of nodes, or LLM calls, in flight during a batch."""
 
 RULES = 1
-"""Raise it when a built-in grader's scores change in a way that its settings do not show.
-
-That, like new shipped weights, makes users' calibrations foreign, so it needs a migration in `load_calibration`.
-"""
+"""Part of every grader's version. Raise it when a built-in grader's scores change though its settings do not."""
+_TAGS = {
+    "CachedGrader": "llama_index_crag.graders.cached",
+    "CalibratedGrader": "llama_index_crag.graders.calibrated",
+    "CascadeGrader": "llama_index_crag.graders.cascade",
+    "EnsembleGrader": "llama_index_crag.graders.ensemble",
+    "LexicalGrader": "llama_index_crag.graders.lexical",
+    "LLMGrader": "llama_index_crag.graders.llm",
+    "LocalGrader": "llama_index_crag.graders.local.grader",
+    "RerankerGrader": "llama_index_crag.graders.reranker",
+}
+"""What stands for each built-in grader in its version. Users have stored versions, so a tag stays if its file moves."""
 _SETTINGS = (
     *("model", "model_name", "model_id", "model_path", "engine", "api_base", "base_url", "azure_endpoint"),
     *("temperature", "reasoning_effort", "system_prompt", "max_tokens"),
@@ -126,15 +134,16 @@ class Grader(ABC):
     def version(self) -> str:
         """A string that changes whenever this grader's grades may change, and is the same on every machine.
 
-        Cached grades and saved calibrations are tied to it. For a built-in grader it covers the models, weights,
-        prompts, thresholds and members, so reading it may load models. For a grader of your own it covers only the
-        class and the thresholds. Set it yourself if anything else changes the grades, such as a setting or an edit to
-        your code.
+        Cached grades and saved calibrations are tied to it, and reading it may load models. For a grader of your own it
+        covers only the class and the thresholds, so set it yourself if anything else changes the grades.
         """
         if "version" in vars(self):
             return str(vars(self)["version"])
         kind = type(self)
-        return f"{kind.__name__}-{digest(kind.__module__, RULES, self.thresholds, self._version_parts())}"
+        tag = kind.__module__
+        if tag.startswith("llama_index_crag."):
+            tag = _TAGS.get(kind.__name__, tag)
+        return f"{kind.__name__}-{digest(tag, RULES, self.thresholds, self._version_parts())}"
 
     @version.setter
     def version(self, version: str) -> None:
@@ -161,10 +170,7 @@ class Grader(ABC):
             return await run_in_thread(lambda: self.grade(question, nodes))
 
     def grade_many(self, pairs: Sequence[Pair]) -> list[list[Grade]]:
-        """Return the grades for each `(question, nodes)` pair, in order. This serves `correct_many`.
-
-        By default four pairs are graded at a time, and identical pairs only once.
-        """
+        """Return the grades for each `(question, nodes)` pair, in order. By default four are graded at a time."""
         return run_blocking(self.grade_many_with(BLOCKING, pairs))
 
     async def agrade_many(self, pairs: Sequence[Pair]) -> list[list[Grade]]:
@@ -180,17 +186,13 @@ class Grader(ABC):
     def score_strips(self, question: str, passages: Sequence[Passage]) -> list[list[float]]:
         """Return, for each passage, a score from 0 to 1 for each of its `strips`.
 
-        A strip that scores 0.5 or more is kept, and `Refiner(max_tokens=...)` drops the lowest first. The default is
-        `strips.score_by_overlap`, which also takes over if this method raises during a query. Passages whose grades
-        came with `picks` or `strip_scores` are not passed in.
+        A strip that scores 0.5 or more is kept. The default is `strips.score_by_overlap`, which also takes over if this
+        method raises during a query. Passages whose grades came with `picks` or `strip_scores` are not passed in.
         """
         return score_by_overlap(question, passages)
 
     def decides(self, grade: Grade) -> bool:
-        """Internal: whether this grade of Incorrect may take an answer away, rather than only cause a search.
-
-        That of an LLM, a calibration or a user's own grader may. That of the local models as they are shipped may not.
-        """
+        """Internal: whether this grade of Incorrect may take an answer away, rather than only cause a search."""
         return True
 
     def warmup(self) -> None:  # noqa: B027
@@ -222,6 +224,15 @@ class WrappingGrader(TwoModeGrader):
     def _wrapped(self) -> Sequence[Grader]:
         """The graders inside this one."""
 
+    @abstractmethod
+    async def grade_many_with(self, calls: Calls, pairs: Sequence[Pair]) -> list[list[Grade]]:
+        """Internal: grade a batch. Hand it on whole, by `ask_many`, so that an LLM inside can share its calls."""
+
+    async def grade_with(self, calls: Calls, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
+        """Internal: grade one set of nodes, as a batch of one."""
+        [grades] = await self.grade_many_with(calls, [(question, nodes)])
+        return grades
+
     @property
     def thresholds(self) -> Thresholds:
         """The scores at which the verdicts change. Unless you set them, they are those of the first grader inside."""
@@ -248,8 +259,11 @@ class WrappingGrader(TwoModeGrader):
 
 def graders_within(grader: Grader) -> list[Grader]:
     """The grader, and all that it is made of."""
-    inner = grader._wrapped() if isinstance(grader, WrappingGrader) else ()
-    return [grader, *(each for part in inner for each in graders_within(part))]
+    found = [grader]
+    if isinstance(grader, WrappingGrader):
+        for inner in grader._wrapped():
+            found += graders_within(inner)
+    return found
 
 
 async def ask_grader(calls: Calls, grader: Grader, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
@@ -262,14 +276,19 @@ async def ask_grader(calls: Calls, grader: Grader, question: str, nodes: Sequenc
 
 
 async def ask_many(calls: Calls, grader: Grader, pairs: Sequence[Pair]) -> list[list[Grade]]:
-    """`ask_grader` for a batch. If the batch fails each pair is asked alone, so that a bad one loses only itself."""
-    if not pairs:
-        return []
+    """`ask_grader` for a batch. A pair without nodes is not put to the grader."""
+    asked = [(question, nodes) for question, nodes in pairs if nodes]
+    if not asked:
+        return [[] for _ in pairs]
+    if len(pairs) == 1:
+        return [await ask_grader(calls, grader, *pairs[0])]
     try:
-        rows = await calls.either(grader.grade_many, grader.agrade_many, list(pairs))
-        return [_check_grades(grader, row, nodes) for row, (_, nodes) in zip(rows, pairs, strict=True)]
+        given = await calls.either(grader.grade_many, grader.agrade_many, list(asked))
+        rows = [_check_grades(grader, row, nodes) for row, (_, nodes) in zip(given, asked, strict=True)]
     except Exception:
-        return await ask_each(calls, grader, pairs)
+        rows = await ask_each(calls, grader, asked)  # So that a bad pair loses only its own grades.
+    remaining = iter(rows)
+    return [next(remaining) if nodes else [] for _, nodes in pairs]
 
 
 async def ask_each(calls: Calls, grader: Grader, pairs: Sequence[Pair], at_once: int = AT_ONCE) -> list[list[Grade]]:
@@ -285,11 +304,7 @@ def distinct_pairs(pairs: Sequence[Pair]) -> tuple[list[Pair], list[int]]:
     unique: list[Pair] = []
     places = []
     for question, nodes in pairs:
-        # A grader may look at any of these.
-        key = (
-            question,
-            tuple((n.node_id, n.score, text_of(n), repr(n.metadata), has_image(n) and n.node.hash) for n in nodes),
-        )
+        key = (question, *map(_identity_of, nodes))
         if key not in seen:
             seen[key] = len(unique)
             unique.append((question, nodes))
@@ -300,12 +315,21 @@ def distinct_pairs(pairs: Sequence[Pair]) -> tuple[list[Pair], list[int]]:
 def settings_of(part: object) -> dict[str, object]:
     """The class and model of a LlamaIndex LLM or reranker. Settings are listed by name, so that no key is read."""
     found: dict[str, object] = {"class": type(part).__qualname__}
-    found |= {name: value for name in _SETTINGS if isinstance(value := getattr(part, name, None), str | int | float)}
+    for name in _SETTINGS:
+        value = getattr(part, name, None)
+        if isinstance(value, str | int | float):
+            found[name] = value
     if (llm := getattr(part, "llm", None)) is not None:
         found["llm"] = settings_of(llm)
     if not found.keys() & {"model", "model_name"}:
         found["model"] = getattr(getattr(part, "metadata", None), "model_name", None)
     return found
+
+
+def _identity_of(node: NodeWithScore) -> Hashable:
+    """All that a grader may look at."""
+    image_hash = node.node.hash if has_image(node) else None
+    return node.node_id, node.score, text_of(node), repr(node.metadata), image_hash
 
 
 def _check_grades(grader: Grader, given: Iterable[Grade], nodes: Sequence[NodeWithScore]) -> list[Grade]:

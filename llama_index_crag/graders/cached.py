@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 from llama_index_crag.graders.base import Grade, Grader, Pair, WrappingGrader, ask_many
 from llama_index_crag.runtime.calls import Calls
 from llama_index_crag.runtime.nodes import has_image, image_identity, text_of, title_of
-from llama_index_crag.runtime.options import check_seconds, check_type
+from llama_index_crag.runtime.options import Seconds, checked
 from llama_index_crag.runtime.scope import Spending, current_tenant, spend, time_left
 from llama_index_crag.stores import MemoryStore, Store, StoreError
 from llama_index_crag.stores.base import digest, use_store
@@ -26,13 +26,8 @@ _GRADES = TypeAdapter(list[Grade])
 class CachedGrader(WrappingGrader):
     """Keeps another grader's grades, so that the same question on the same nodes is graded only once.
 
-    The grades of a whole set of nodes are kept together. They are reused while the tenant, the question, the nodes'
-    texts, images and metadata, and `grader.version` all stay the same. Images are told apart by their content, or by
-    their URL if the node holds nothing else. The retriever's scores are not compared, so do not cache a grader that
-    reads them.
-
-    A set is not kept if any of its grades has a warning or is "could not grade". While the store is down, the grader is
-    simply asked every time.
+    Grades are reused while the tenant, the question, the nodes' texts, images and metadata, and `grader.version` stay
+    the same. The retriever's scores are not compared, so do not cache a grader that reads them. Failures are not kept.
 
     Args:
         grader: The grader whose grades to keep. If it is your own, set its `version` whenever its code or settings
@@ -42,10 +37,8 @@ class CachedGrader(WrappingGrader):
         ttl: How long to keep them, in seconds. The default is one day.
     """
 
-    def __init__(self, grader: Grader, store: Store | None = None, ttl: float = 86_400.0) -> None:
-        check_type("grader", grader, Grader, "a Grader, such as LLMGrader(llm)")
-        check_type("store", store, Store | None, "a Store, such as SQLiteStore(path)")
-        check_seconds("ttl", ttl)
+    @checked
+    def __init__(self, grader: Grader, store: Store | None = None, ttl: Seconds = 86_400.0) -> None:
         self.grader = grader
         self.store = MemoryStore() if store is None else store
         self.ttl = ttl
@@ -70,6 +63,7 @@ class CachedGrader(WrappingGrader):
         key = await calls.compute(self.cache_key, question, nodes)
         grades = await self._recall(calls, key, nodes)
         if grades is None:
+            # Not by `ask_grader`, so that grades which come after the deadline are still kept for the next query.
             grades = list(await calls.either(self.grader.grade, self.grader.agrade, question, nodes))
             await self._keep(calls, key, nodes, grades)
         return grades
@@ -88,23 +82,27 @@ class CachedGrader(WrappingGrader):
     def cache_key(self, question: str, nodes: Sequence[NodeWithScore]) -> str | None:
         """Internal: the set's key in the store. It is None if the grader has no version, as when its model fails."""
         try:
-            # The local grader reads dates and names in metadata.
-            shown = [(text_of(n), title_of(n, for_llm=True), sorted(map(repr, n.metadata.items()))) for n in nodes]
-            images = [(place, image_identity(n)) for place, n in enumerate(nodes) if has_image(n)]
-            seen = [images, self.sees_images] if images else []
-            return f"grades:v{_FORMAT}:{digest(current_tenant(), self.grader.version, question, shown, *seen)}"
+            contents = [_content_of(node) for node in nodes]
+            parts: list[object] = [current_tenant(), self.grader.version, question, contents]
+            images = [(place, image_identity(node)) for place, node in enumerate(nodes) if has_image(node)]
+            if images:
+                parts += [images, self.sees_images]
+            return f"grades:v{_FORMAT}:{digest(*parts)}"
         except Exception:
             return None
 
     async def _recall(self, calls: Calls, key: str | None, nodes: Sequence[NodeWithScore]) -> list[Grade] | None:
-        with suppress(StoreError):
+        try:
             text = key and await self._use_store(calls, partial(self.store.get, key))
-            grades = read_cached_grades(text)
-            hidden = json.loads(text).get("hidden") if text and grades else None
-            if grades and len(grades) == len(nodes) and hidden in (None, _hidden_keys(nodes)):
-                spend(Spending(grade_cache_hits=1))
-                return grades
-        return None
+        except StoreError:
+            return None
+        grades = read_cached_grades(text)
+        if not text or not grades or len(grades) != len(nodes):
+            return None
+        if json.loads(text).get("hidden") not in (None, _hidden_keys(nodes)):
+            return None
+        spend(Spending(grade_cache_hits=1))
+        return grades
 
     async def _keep(self, calls: Calls, key: str | None, nodes: Sequence[NodeWithScore], grades: list[Grade]) -> None:
         sound = all(isinstance(grade, Grade) and grade.score is not None and not grade.warning for grade in grades)
@@ -116,7 +114,8 @@ class CachedGrader(WrappingGrader):
     async def _use_store(self, calls: Calls, work: Callable[[], T]) -> T:
         # A store that hangs must leave time for the grading itself.
         left = time_left()
-        return await use_store(calls, self.store, work, None if left is None else max(left / 3, 0))
+        seconds = None if left is None else max(left / 3, 0)
+        return await use_store(calls, self.store, work, seconds)
 
 
 def uncached(grader: Grader) -> Grader:
@@ -137,6 +136,11 @@ def read_cached_grades(text: str | None) -> list[Grade] | None:
         return _GRADES.validate_python(entry["grades"]) if entry["version"] == _FORMAT else None
     except (ValueError, TypeError, LookupError):
         return None
+
+
+def _content_of(node: NodeWithScore) -> object:
+    """The metadata counts too, because the local grader reads dates and names in it."""
+    return text_of(node), title_of(node, for_llm=True), sorted(map(repr, node.metadata.items()))
 
 
 def _hidden_keys(nodes: Sequence[NodeWithScore]) -> str:

@@ -2,29 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Annotated
 
 from llama_index.core.schema import NodeWithScore
+from pydantic import Strict
 
-from llama_index_crag.graders.base import (
-    ABSTAINED,
-    DOUBTED,
-    SEEN,
-    Grade,
-    Grader,
-    Pair,
-    WrappingGrader,
-    ask_grader,
-    ask_many,
-)
+from llama_index_crag.graders.base import ABSTAINED, DOUBTED, SEEN, Grade, Grader, Pair, WrappingGrader, ask_many
 from llama_index_crag.graders.cached import uncached
 from llama_index_crag.graders.lexical import LexicalGrader
 from llama_index_crag.graders.llm import TOGETHER, LLMGrader
 from llama_index_crag.runtime.calls import Calls
 from llama_index_crag.runtime.nodes import has_image, text_of, title_of
-from llama_index_crag.runtime.options import check_type
+from llama_index_crag.runtime.options import Share, checked
 from llama_index_crag.runtime.scope import Spending, spend
 from llama_index_crag.text.words import content_words
 from llama_index_crag.verdict import Thresholds, Verdict, nearest_with_verdict
+
+Band = Annotated[tuple[Share, Share], Strict(False)]  # Not strict, so that a list of two will do.
 
 SECOND_FAILED = "The second grader failed, so the first stands"
 _NO_TEXT = Grade(None, "it has no text")
@@ -37,29 +31,21 @@ class CascadeGrader(WrappingGrader):
     `CorrectivePostprocessor(llm=llm)` builds `CascadeGrader(LocalGrader(), LLMGrader(llm))`. The second grader is asked
     once, about the whole set of nodes. Either grader may itself be a cascade.
 
+    A passage may try to talk an LLM into a good grade. So an `LLMGrader`'s Correct can be marked down, with a warning,
+    where `first` rejects the passage and nothing ties it to the question.
+
     Args:
         first: The grader that sees every set. It also scores the strips that `second` did not pick.
         second: The grader that settles the unsure sets. Its scores are read by its own thresholds. Where it fails, the
             first grade stands and `Correction.warnings` says why.
         unsure: A band `(low, high)`. The set goes to `second` if the first grader's best score is at least `low` and
             below `high`. None uses `first.unsure`, or else that grader's Ambiguous band.
-
-    - A node that `first` could not grade also sends the set on, unless another node scores `high` or more.
-    - With `LocalGrader()` first, nothing on the question's topic is discarded before `second` has seen it. Every set
-      whose best score is below 0.55 is sent on, unless the question has at least two content words and all nodes are
-      plainly off topic. If you give `unsure`, scores below that band are not sent on.
-    - Images that only `second` can see always go to it. They go alone if `first` is sure of the texts.
-    - A passage may try to talk an LLM into a good grade. So an `LLMGrader`'s Correct is lowered to Ambiguous, with a
-      warning, if `first` rejects the passage and it shares no word with the question. The second passage of a two-step
-      answer is exempt: it shares a word with a passage on the question, or answers together with one. This rule is off
-      after a `LexicalGrader`, which rejects every paraphrase.
     """
 
-    def __init__(self, first: Grader, second: Grader, *, unsure: tuple[float, float] | None = None) -> None:
-        check_type("first", first, Grader, "a Grader, such as LocalGrader()")
-        check_type("second", second, Grader, "a Grader, such as LLMGrader(llm)")
-        if unsure is not None and not (len(unsure) == 2 and 0 <= unsure[0] <= unsure[1] <= 1):
-            raise ValueError(f"unsure must be (low, high) with 0 <= low <= high <= 1; got {unsure}.")
+    @checked
+    def __init__(self, first: Grader, second: Grader, *, unsure: Band | None = None) -> None:
+        if unsure is not None and unsure[0] > unsure[1]:
+            raise ValueError(f"unsure must be (low, high) with low <= high; got {unsure}.")
         self.first = first
         self.second = second
         self.unsure = unsure
@@ -74,7 +60,8 @@ class CascadeGrader(WrappingGrader):
 
     def decides(self, grade: Grade) -> bool:
         """Internal: as for the grader that gave the grade. Only those of the second have thresholds of their own."""
-        return self._thresholds is not None or (self.second if grade.thresholds else self.first).decides(grade)
+        giver = self.second if grade.thresholds else self.first
+        return self._thresholds is not None or giver.decides(grade)
 
     def _version_parts(self) -> object:
         return self.first.version, self.second.version, self.unsure, self.first.unsure
@@ -82,29 +69,21 @@ class CascadeGrader(WrappingGrader):
     def __repr__(self) -> str:
         return f"CascadeGrader({self.first!r}, {self.second!r}, unsure={self.unsure})"
 
-    async def grade_with(self, calls: Calls, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
-        """Internal: ask the first grader, and then the second one if the first is unsure."""
-        if not nodes:
-            return []
-        readable = self._readable(nodes)
-        given = await ask_grader(calls, self.first, question, readable) if readable else []
-        firsts, is_unsure = self._spread(nodes, given), self._is_unsure(given)
-        if not (asked := self._for_second(nodes, is_unsure)):
-            return firsts
-        seconds = await ask_grader(calls, self.second, question, asked)
-        if is_unsure and any(grade.score is not None for grade in seconds):
-            spend(Spending(settled=1))
-        return await calls.compute(self._settle, question, nodes, firsts, asked, seconds, is_unsure)
-
     async def grade_many_with(self, calls: Calls, pairs: Sequence[Pair]) -> list[list[Grade]]:
-        """Internal: ask the first grader about every pair, and then the second about the unsure ones in one batch."""
-        given = await ask_many(calls, self.first, [(question, self._readable(nodes)) for question, nodes in pairs])
-        rows = [self._spread(nodes, grades) for (_, nodes), grades in zip(pairs, given, strict=True)]
-        unsure = list(map(self._is_unsure, given))
-        asked = {at: some for at, (_, nodes) in enumerate(pairs) if (some := self._for_second(nodes, unsure[at]))}
-        settled = await ask_many(calls, self.second, [(pairs[at][0], some) for at, some in asked.items()])
-        for (at, some), seconds in zip(asked.items(), settled, strict=True):
-            rows[at] = await calls.compute(self._settle, *pairs[at], rows[at], some, seconds, unsure[at])
+        """Internal: ask the first grader about every pair, and then the second about those that need it."""
+        for_first = [(question, self._readable(nodes)) for question, nodes in pairs]
+        firsts = await ask_many(calls, self.first, for_first)
+        for_second = [
+            (question, self._for_second(nodes, grades)) for (question, nodes), grades in zip(pairs, firsts, strict=True)
+        ]
+        seconds = await ask_many(calls, self.second, for_second)
+        rows = []
+        for (question, nodes), by_first, (_, asked), by_second in zip(pairs, firsts, for_second, seconds, strict=True):
+            second_by_node = dict(zip(map(id, asked), by_second, strict=True))
+            if second_by_node:
+                rows.append(await calls.compute(self._settle, question, nodes, by_first, second_by_node))
+            else:
+                rows.append(self._spread(nodes, by_first))
         return rows
 
     def _is_blank_to_first(self, node: NodeWithScore) -> bool:
@@ -113,52 +92,66 @@ class CascadeGrader(WrappingGrader):
     def _readable(self, nodes: Sequence[NodeWithScore]) -> list[NodeWithScore]:
         return [node for node in nodes if not self._is_blank_to_first(node)]
 
-    def _spread(self, nodes: Sequence[NodeWithScore], given: Sequence[Grade]) -> list[Grade]:
+    def _spread(self, nodes: Sequence[NodeWithScore], by_first: Sequence[Grade]) -> list[Grade]:
         """The first grader's grades, with one for each node that it was not shown."""
-        grades = iter(given)
+        grades = iter(by_first)
         return [_NO_TEXT if self._is_blank_to_first(node) else next(grades) for node in nodes]
 
-    def _for_second(self, nodes: Sequence[NodeWithScore], is_unsure: bool) -> list[NodeWithScore]:
-        sees = self.second.sees_images
-        if is_unsure:
-            return list(nodes) if sees else self._readable(nodes)
-        return list(filter(has_image, nodes)) if sees and not self.first.sees_images else []
+    def _for_second(self, nodes: Sequence[NodeWithScore], by_first: Sequence[Grade]) -> list[NodeWithScore]:
+        """The whole set if the first grader is unsure, and otherwise the images that only the second can see."""
+        if self._is_unsure(by_first):
+            return list(nodes) if self.second.sees_images else self._readable(nodes)
+        if self.second.sees_images and not self.first.sees_images:
+            return list(filter(has_image, nodes))
+        return []
 
     def _settle(
-        self,
-        question: str,
-        nodes: Sequence[NodeWithScore],
-        firsts: list[Grade],
-        asked: Sequence[NodeWithScore],
-        seconds: list[Grade],
-        is_unsure: bool,
+        self, question: str, nodes: Sequence[NodeWithScore], by_first: list[Grade], second_by_node: dict[int, Grade]
     ) -> list[Grade]:
-        """The grades of all `nodes`, given the second grader's of those that it was `asked` about."""
-        by_node = dict(zip(map(id, asked), seconds, strict=True))
-        grades, disputed = list(firsts), {}
+        """The final grades of a set on which the second grader was asked. Its grades are keyed by `id(node)`."""
+        is_unsure = self._is_unsure(by_first)
+        if is_unsure and any(grade.score is not None for grade in second_by_node.values()):
+            spend(Spending(settled=1))
+        grades = self._spread(nodes, by_first)
+        disputed: dict[int, Grade] = {}
         for place, node in enumerate(nodes):
-            if (second := by_node.get(id(node))) is None:
+            first = grades[place]
+            second = second_by_node.get(id(node))
+            if second is None:
                 continue
-            if SEEN in second.signals or firsts[place] is _NO_TEXT:
+            if SEEN in second.signals or first is _NO_TEXT:
                 grades[place] = replace(second, thresholds=second.thresholds or self.second.thresholds)
             elif is_unsure:
                 disputed[place] = second
             else:
-                grades[place] = replace(firsts[place], warning=_join_warnings(firsts[place].warning, second.warning))
-        both = [firsts[place] for place in disputed], list(disputed.values())
-        combined = self._combine_sets(question, [nodes[place] for place in disputed], *both)
-        for place, grade in zip(disputed, combined, strict=True):
-            grades[place] = grade
+                grades[place] = replace(first, warning=_join_warnings(first.warning, second.warning))
+        for place in self._unrelated_places(question, nodes, grades, disputed):
+            disputed[place] = _marked_down(disputed[place], self.second.thresholds)
+        for place, second in disputed.items():
+            grades[place] = self._combine(grades[place], second)
         return grades
 
-    def _combine_sets(
-        self, question: str, nodes: Sequence[NodeWithScore], firsts: list[Grade], seconds: list[Grade]
-    ) -> list[Grade]:
+    def _unrelated_places(
+        self, question: str, nodes: Sequence[NodeWithScore], firsts: Sequence[Grade], seconds: dict[int, Grade]
+    ) -> list[int]:
+        """The nodes that an LLM finds Correct, though the first grader rejects them and no word ties them in."""
         # A lexical grader rejects every paraphrase, so it is no second witness against one.
-        if isinstance(uncached(self.second), LLMGrader) and not isinstance(uncached(self.first), LexicalGrader):
-            rejected = [g.score is not None and g.score < (g.thresholds or self.thresholds).incorrect for g in firsts]
-            seconds = _mark_down_unrelated(question, nodes, seconds, rejected, self.second.thresholds)
-        return [self._combine(first, second) for first, second in zip(firsts, seconds, strict=True)]
+        if not isinstance(uncached(self.second), LLMGrader) or isinstance(uncached(self.first), LexicalGrader):
+            return []
+        verdicts = {place: _verdict_of(grade, self.second.thresholds) for place, grade in seconds.items()}
+        rejected = [place for place in seconds if _verdict_of(firsts[place], self.thresholds) is Verdict.INCORRECT]
+        suspects = [place for place in rejected if verdicts[place] is Verdict.CORRECT]
+        asked = set(content_words(question))
+        if not suspects or not asked:
+            return []
+        words = {place: set(content_words(f"{title_of(nodes[place])} {text_of(nodes[place])}")) for place in seconds}
+        # The second passage of a two-step answer is tied to the first, not to the question.
+        rejected_by_both = {place for place in rejected if verdicts[place] is Verdict.INCORRECT}
+        first_steps = [held for place, held in words.items() if held & asked and place not in rejected_by_both]
+        if first_steps:
+            suspects = [place for place in suspects if TOGETHER not in seconds[place].signals]
+        ties = asked.union(*first_steps)
+        return [place for place in suspects if ties.isdisjoint(words[place])]
 
     def _is_unsure(self, grades: Sequence[Grade]) -> bool:
         """The best grade decides. An ungraded node might be the best, unless another is surely Correct."""
@@ -175,11 +168,14 @@ class CascadeGrader(WrappingGrader):
         return unsure
 
     def _unsure_band(self, grade: Grade) -> tuple[float, float]:
+        if self.unsure:
+            return self.unsure
         scale = grade.thresholds or self.thresholds
         # A grade with its own scale came from a nested cascade's second grader, to which the first's band is foreign.
-        inherited = self.first.unsure if grade.thresholds is None else None
-        inherited = inherited and (inherited[0], max(inherited[1], scale.correct))
-        return self.unsure or inherited or (scale.incorrect, scale.correct)
+        if self.first.unsure and grade.thresholds is None:
+            low, high = self.first.unsure
+            return low, max(high, scale.correct)
+        return scale.incorrect, scale.correct
 
     def _combine(self, first: Grade, second: Grade) -> Grade:
         if second.score is None:
@@ -190,8 +186,8 @@ class CascadeGrader(WrappingGrader):
         scale = second.thresholds or self.second.thresholds
         if first.is_makeshift:
             return replace(second, thresholds=scale)
-        failed = f"The first grader could not grade: {first.reason}" if first.score is None else ""
-        failed = "" if ABSTAINED in first.signals else failed
+        has_failed = first.score is None and ABSTAINED not in first.signals
+        failed = f"The first grader could not grade: {first.reason}" if has_failed else ""
         overruled = second.picks is not None or scale.verdict(second.score) is Verdict.INCORRECT
         return replace(
             second,
@@ -207,25 +203,8 @@ def _join_warnings(*warnings: str) -> str:
     return "; ".join(filter(None, warnings))
 
 
-def _mark_down_unrelated(
-    question: str, nodes: Sequence[NodeWithScore], grades: Sequence[Grade], rejected: Sequence[bool], scale: Thresholds
-) -> list[Grade]:
-    """The LLM's grades, with Correct marked down to Ambiguous on `rejected` nodes that nothing ties to the question."""
-    verdicts = [None if grade.score is None else scale.verdict(grade.score) for grade in grades]
-    suspects = [i for i, verdict in enumerate(verdicts) if verdict is Verdict.CORRECT and rejected[i]]
-    asked = set(content_words(question))
-    if not suspects or not asked:
-        return list(grades)
-    words = [set(content_words(f"{title_of(node)} {text_of(node)}")) for node in nodes]
-    # The second passage of a two-step answer is tied to the first, not to the question.
-    first_steps = [
-        held
-        for held, verdict, refused in zip(words, verdicts, rejected, strict=True)
-        if held & asked and not (refused and verdict is Verdict.INCORRECT)
-    ]
-    ties = asked.union(*first_steps)
-    doubted = {i for i in suspects if ties.isdisjoint(words[i]) and not (first_steps and TOGETHER in grades[i].signals)}
-    return [_marked_down(grade, scale) if i in doubted else grade for i, grade in enumerate(grades)]
+def _verdict_of(grade: Grade, scale: Thresholds) -> Verdict | None:
+    return None if grade.score is None else (grade.thresholds or scale).verdict(grade.score)
 
 
 def _marked_down(grade: Grade, scale: Thresholds) -> Grade:

@@ -1,12 +1,14 @@
 """Grading by shared words, with no model."""
 
 from collections.abc import Sequence
+from itertools import product
 
 from llama_index.core.schema import NodeWithScore
 
 from llama_index_crag.graders.base import Grade, Grader
 from llama_index_crag.graders.echo import without_echo
 from llama_index_crag.runtime.nodes import text_of, title_of
+from llama_index_crag.runtime.options import checked
 from llama_index_crag.text.question import read_request
 from llama_index_crag.text.words import content_words, sentence_spans
 from llama_index_crag.verdict import Thresholds
@@ -15,9 +17,8 @@ from llama_index_crag.verdict import Thresholds
 class LexicalGrader(Grader):
     """Grades by the words that a node shares with the question. It needs no model.
 
-    The score is the Jaccard overlap between the question's words and those of the node's closest sentence. A word of
-    the question that stands in the node's title counts for every sentence. Words cannot tell a paraphrase from an
-    unrelated text, nor an answer from a near miss. So use it where no model can run, or as the first step of a cascade.
+    The score is the Jaccard overlap between the question and the node's closest sentence. Words cannot tell a
+    paraphrase from an unrelated text, so use it where no model can run, or as the first step of a cascade.
 
     Args:
         thresholds: The scores at which the verdicts change. With None, 0.2 is Correct and a score below 0.07 is
@@ -28,6 +29,7 @@ class LexicalGrader(Grader):
     unsure = (0.07, 0.5)
     """The band of best scores in which a cascade asks its second grader. It follows any `thresholds` that you give."""
 
+    @checked
     def __init__(self, *, thresholds: Thresholds | None = None) -> None:
         if thresholds is not None:
             self.thresholds = thresholds
@@ -39,7 +41,8 @@ class LexicalGrader(Grader):
     def grade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
         """Return one `Grade` for each node. A question with no words to compare gives "could not grade"."""
         subjects = read_request(question).subjects
-        wanted = [words for text in subjects or (question,) if (words := frozenset(content_words(text)))]
+        word_sets = [frozenset(content_words(text)) for text in subjects or (question,)]
+        wanted = [words for words in word_sets if words]
         if not wanted:
             return [Grade(None, "the question has no words to compare")] * len(nodes)
         return [self._grade(question, wanted, node, broad=bool(subjects)) for node in nodes]
@@ -53,11 +56,10 @@ class LexicalGrader(Grader):
         held = [frozenset(content_words(text[start:end])) for start, end in sentence_spans(text, 0, len(text))]
         if broad and any(subject <= title.union(*held) for subject in wanted):
             return Grade((1 + self.thresholds.correct) / 2, "names the subject")
-        overlaps = (
-            (len(shared := asked & (words | title)) / len(asked | words), len(shared), len(asked))
-            for asked in wanted
-            for words in held
-        )
+        overlaps = []
+        for asked, words in product(wanted, held):
+            shared = asked & (words | title)
+            overlaps.append((len(shared) / len(asked | words), len(shared), len(asked)))
         score, count, total = max(overlaps, default=(0.0, 0, len(wanted[0])))
         if text != original and score < self.thresholds.incorrect:
             # The "No." of an FAQ entry shares no word with its question.

@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 from llama_index_crag.errors import CragError, LLMError
 from llama_index_crag.graders.base import AT_ONCE, SEEN, Grade
 from llama_index_crag.graders.llm_prompt import Rubric, pieces_of, reply_tokens_for, write_prompt
-from llama_index_crag.graders.llm_reply import CUT, read_reply
+from llama_index_crag.graders.llm_reply import read_reply
 from llama_index_crag.runtime.calls import Calls, run_in_thread
 from llama_index_crag.runtime.llm_caller import LLMCaller, LLMTimeoutError
 from llama_index_crag.runtime.llm_dialects import is_inherited_from_custom
@@ -72,17 +72,17 @@ class ImageViewer:
             image = await calls.within(self.caller.timeout, lambda: calls.either(load, partial(run_in_thread, load)))
         except Exception as error:
             return Grade(None, f"the image cannot be read: {describe_error(error)}")
-        prompt = f"{write_prompt(question, await calls.compute(pieces_of, [node]), rubric)}\n{_ABOUT_THE_IMAGE}"
+        pieces = await calls.compute(pieces_of, [node])
+        prompt = f"{write_prompt(question, pieces, rubric)}\n{_ABOUT_THE_IMAGE}"
         try:
-            room = reply_tokens_for(1, limits)
-            reply = await self.caller.ask(calls, prompt, reply_tokens=room, images=[image])
+            reply = await self.caller.ask(calls, prompt, reply_tokens=reply_tokens_for(1, limits), images=[image])
         except LLMError as error:
             if _ABOUT_IMAGES.search(str(error)) and not self._has_seen:
                 self.is_able = False
             raise
-        [mark] = (await calls.compute(read_reply, reply.text, prompt, 1)).marks
+        [mark] = (await calls.compute(read_reply, reply, prompt, 1)).marks
         if mark.score is None:
-            return Grade(None, CUT if reply.is_cut else mark.reason)
+            return Grade(None, mark.reason)
         self.is_able = self._has_seen = True
         return Grade(mark.score, mark.reason, signals={SEEN: 1.0})
 
@@ -103,6 +103,7 @@ def _load_image(node: NodeWithScore) -> ImageBlock:
         opened.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
         image = ImageOps.exif_transpose(opened).convert("RGBA")
     # A chart's transparent background would often be read as black, like its text.
-    flat, written = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB"), BytesIO()
-    flat.save(written, kind)
+    flat = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    written = BytesIO()
+    flat.convert("RGB").save(written, kind)
     return ImageBlock(image=written.getvalue(), image_mimetype=f"image/{kind.lower()}")

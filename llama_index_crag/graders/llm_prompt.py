@@ -14,7 +14,7 @@ from llama_index.core.utils import get_tokenizer
 from llama_index_crag.errors import GradingError
 from llama_index_crag.runtime.llm_dialects import LLMLimits
 from llama_index_crag.runtime.nodes import metadata_lines, text_of, title_of
-from llama_index_crag.runtime.options import check_type
+from llama_index_crag.runtime.options import Share, checked
 from llama_index_crag.strips.passage import split_into_strips
 from llama_index_crag.text.clean import without_invisible
 from llama_index_crag.text.words import Span
@@ -56,11 +56,12 @@ _SAFE_SHARE = 0.9
 """The share of the context that is used, because other models' tokenizers count differently from ours."""
 _MIN_ROOM = 32
 _STRIP_TOKENS = 4
-_MOST_ENTRIES, _LONGEST_ENTRY = 12, 200
-"""How much of a node's metadata is shown: entries, and characters of each."""
+_METADATA_ENTRIES = 12
+_CHARACTERS_PER_ENTRY = 200
 _TAG_OPENER = re.compile(r"[<＜](?! ?[\d=])")
 
 
+@checked
 @dataclass(frozen=True)
 class Example:
     """A graded passage for an `LLMGrader` to imitate. Examples are shown in every grading prompt, so keep them short.
@@ -68,24 +69,18 @@ class Example:
     Args:
         question: A question like those of your users.
         passage: A text that might be retrieved for it.
-        grade: A number from 0 to 1, or `"yes"`, `"partly"` or `"no"`. Either form works with either `scale` of the
-            grader.
+        grade: A number from 0 to 1, or `"yes"`, `"partly"` or `"no"`, whatever the grader's `scale`.
         reason: A few words on why the passage gets this grade. By default none is shown.
     """
 
     question: str
     passage: str
-    grade: float | str
+    grade: Share | bool | str
     reason: str = ""
 
     def __post_init__(self) -> None:
-        if not all(isinstance(text, str) for text in (self.question, self.passage, self.reason)):
-            raise TypeError("An example's question, passage and reason must be strings.")
-        grade = self.grade
-        if not (
-            grade.lower() in _LABELS if isinstance(grade, str) else isinstance(grade, int | float) and 0 <= grade <= 1
-        ):
-            raise ValueError(f"An example's grade is from 0 to 1, or 'yes', 'partly' or 'no'; got {grade!r}.")
+        if isinstance(self.grade, str) and self.grade.lower() not in _LABELS:
+            raise ValueError(f"An example's grade is from 0 to 1, or 'yes', 'partly' or 'no'; got {self.grade!r}.")
 
     def written(self, scale: GradeScale) -> str:
         """Internal: the grade as the prompt shows it on this scale."""
@@ -109,16 +104,13 @@ class Rubric:
     @classmethod
     def of(cls, prompt: str | BasePromptTemplate | None, examples: Examples, scale: GradeScale) -> "Rubric":
         """A prompt with variables is a whole template. One without is added to the built-in instructions."""
-        if scale not in ("numeric", "labels"):
-            raise ValueError(f"scale is 'numeric' (0 to 1) or 'labels' (yes, partly, no); got {scale!r}.")
-        shown = tuple(map(_read_example, examples))
+        rubric = cls(examples=tuple(map(_read_example, examples)), scale=scale)
         if isinstance(prompt, BasePromptTemplate):
             unset = {name: f"{{{name}}}" for name in prompt.template_vars if name not in prompt.kwargs}
-            return cls("", _check_template(prompt.format(llm=None, **unset)), shown, scale)
-        check_type("prompt", prompt, str | None, "a str or a PromptTemplate")
+            return replace(rubric, template=_check_template(prompt.format(llm=None, **unset)))
         if prompt and _VARIABLE.search(prompt):
-            return cls("", _check_template(prompt), shown, scale)
-        return cls((prompt or "").strip(), "", shown, scale)
+            return replace(rubric, template=_check_template(prompt))
+        return replace(rubric, instructions=(prompt or "").strip())
 
 
 @dataclass(frozen=True)
@@ -131,6 +123,10 @@ class Piece:
     strips: tuple[Span, ...]
     metadata: tuple[str, ...] = ()
     """What else the generator sees of the node, a line for each entry."""
+
+
+Cases = dict[int, tuple[str, list[Piece]]]
+"""Questions with their pieces, by their places in a batch."""
 
 
 def write_prompt(question: str, pieces: Sequence[Piece], rubric: Rubric) -> str:
@@ -147,7 +143,8 @@ def write_prompt(question: str, pieces: Sequence[Piece], rubric: Rubric) -> str:
 
 def write_shared_prompt(cases: Sequence[tuple[str, Sequence[Piece]]], rubric: Rubric) -> str:
     """Several questions in one prompt. No id is used twice, so no grade can be read for the wrong question."""
-    numbers, blocks = count(1), []
+    numbers = count(1)
+    blocks = []
     for question, pieces in cases:
         passages = [_write_passage(next(numbers), piece) for piece in pieces]
         blocks.append("\n".join(["<case>", f"<question>{quote(question)}</question>", *passages, "</case>"]))
@@ -164,10 +161,10 @@ def pack_into_calls(
     question: str, nodes: Sequence[NodeWithScore], limits: LLMLimits, rubric: Rubric
 ) -> list[list[Piece]]:
     """The pieces for each call: one call if all fits. A node is cut only if it overflows a call of its own."""
-    whole, context_window = pieces_of(nodes), limits.context_window
+    whole = pieces_of(nodes)
     # A lower limit on the reply is raised for the call, but only as far as every model allows.
     most = max(_SHARED_PASSAGES, limits.reply_tokens // (2 * _REPLY_TOKENS)) if limits.reply_tokens else math.inf
-    usable = int(context_window * _SAFE_SHARE)
+    usable = int(limits.context_window * _SAFE_SHARE)
     # No token is shorter than a byte, so most sets need no tokenizer.
     size = len(write_prompt(question, whole, rubric).encode()) + _REPLY_TOKENS * len(whole)
     if size <= usable and len(whole) <= most:
@@ -176,7 +173,7 @@ def pack_into_calls(
     batches: list[list[Piece]] = []
     left = 0
     for node in whole:
-        for piece, cost in _cut_node(node, room, context_window):
+        for piece, cost in _cut_node(node, room, limits.context_window):
             if cost > left or len(batches[-1]) >= most:
                 batches.append([])
                 left = room
@@ -185,22 +182,21 @@ def pack_into_calls(
     return batches
 
 
-def group_into_calls(
-    cases: Sequence[tuple[str, Sequence[Piece]]], context_window: int, rubric: Rubric
-) -> list[list[int]]:
-    """The places of the cases that go into each call. A case is never split; one too large to share stands alone."""
+def group_into_calls(cases: Cases, context_window: int, rubric: Rubric) -> list[Cases]:
+    """The cases that go into each call. A case is never split; one too large to share stands alone."""
     frame = _count_tokens(write_shared_prompt([], rubric))
     room = int(context_window * _SAFE_SHARE) - frame
-    groups: list[list[int]] = []
+    groups: list[Cases] = []
     left = passages = 0
-    for place, case in enumerate(cases):
-        size = len(case[1])
-        cost = _count_tokens(write_shared_prompt([case], rubric)) - frame + _REPLY_TOKENS * size
-        if not groups or cost > left or passages + size > _SHARED_PASSAGES or len(groups[-1]) == _SHARED_CASES:
-            groups.append([])
-            left, passages = room, 0
-        groups[-1].append(place)
-        left, passages = left - cost, passages + size
+    for place, (question, pieces) in cases.items():
+        cost = _count_tokens(write_shared_prompt([(question, pieces)], rubric)) - frame + _REPLY_TOKENS * len(pieces)
+        if not groups or cost > left or passages + len(pieces) > _SHARED_PASSAGES or len(groups[-1]) == _SHARED_CASES:
+            groups.append({})
+            left = room
+            passages = 0
+        groups[-1][place] = question, pieces
+        left -= cost
+        passages += len(pieces)
     return groups
 
 
@@ -232,22 +228,21 @@ def _check_template(template: str) -> str:
 
 
 def _read_example(given: object) -> Example:
-    try:
-        if isinstance(given, Mapping):
-            return Example(**given)
-        if isinstance(given, tuple | list):
-            return Example(*given)
-    except TypeError:
-        pass
-    if not isinstance(given, Example):
-        raise TypeError("examples is a list of Example(question, passage, grade, reason), or of such tuples or dicts.")
-    return given
+    if isinstance(given, Example):
+        return given
+    if isinstance(given, Mapping):
+        return Example(**given)
+    if isinstance(given, tuple | list):
+        return Example(*given)
+    raise TypeError("examples is a list of Example(question, passage, grade, reason), or of such tuples or dicts.")
 
 
 def _whole_piece(place: int, node: NodeWithScore) -> Piece:
-    title, text = title_of(node, for_llm=True), text_of(node)
-    lines = (" ".join(line[:_LONGEST_ENTRY].split()) for line in metadata_lines(node)[:_MOST_ENTRIES])
-    return Piece(place, title, text, tuple(split_into_strips(text)), tuple(line for line in lines if line != title))
+    title = title_of(node, for_llm=True)
+    text = text_of(node)
+    lines = [" ".join(line[:_CHARACTERS_PER_ENTRY].split()) for line in metadata_lines(node)[:_METADATA_ENTRIES]]
+    metadata = tuple(line for line in lines if line != title)
+    return Piece(node=place, title=title, text=text, strips=tuple(split_into_strips(text)), metadata=metadata)
 
 
 def _write_instructions(opening: str, rubric: Rubric) -> list[str]:
@@ -258,9 +253,8 @@ def _write_instructions(opening: str, rubric: Rubric) -> list[str]:
 def _write_examples(rubric: Rubric) -> Iterator[str]:
     # On one line and without an id, so that a model which repeats one has graded nothing.
     for example in rubric.examples:
-        question, passage, reason = (
-            quote(" ".join(t.split())) for t in (example.question, example.passage, example.reason)
-        )
+        texts = example.question, example.passage, example.reason
+        question, passage, reason = (quote(" ".join(text.split())) for text in texts)
         why = f" ({reason})" if reason else ""
         yield f'<example>For "{question}", the text "{passage}" gets {example.written(rubric.scale)}{why}</example>'
 
@@ -307,11 +301,15 @@ def _cut_node(node: Piece, room: int, context_window: int) -> Iterator[tuple[Pie
 def _cut_strip(text: str, span: Span, room: int) -> Iterator[tuple[Span, int]]:
     """A strip with its cost, or its parts if it is larger than `room`."""
     start, end = span
-    if end - start <= 16 * room and (cost := _count_tokens(_write_strip(text, span)) + _STRIP_TOKENS) <= room:
-        yield span, cost
-        return
+    if end - start <= 16 * room:  # A longer strip is not worth counting.
+        cost = _count_tokens(_write_strip(text, span)) + _STRIP_TOKENS
+        if cost <= room:
+            yield span, cost
+            return
     middle = (start + end) // 2
-    middle = max(text.rfind(" ", max(start + 1, middle - 40), middle), 0) or middle
+    space = text.rfind(" ", max(start + 1, middle - 40), middle)
+    if space > 0:
+        middle = space
     yield from _cut_strip(text, (start, middle), room)
     yield from _cut_strip(text, (middle, end), room)
 

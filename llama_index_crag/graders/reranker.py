@@ -4,12 +4,13 @@ import math
 from collections.abc import Sequence
 from copy import copy
 from itertools import product
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from llama_index.core.base.llms.base import BaseLLM
 from llama_index.core.postprocessor import LLMRerank, StructuredLLMRerank
 from llama_index.core.postprocessor.types import BaseNodePostprocessor
 from llama_index.core.schema import NodeWithScore, QueryBundle, TextNode
+from pydantic import FiniteFloat, Strict
 
 from llama_index_crag.errors import GradingError
 from llama_index_crag.graders.base import Grade, Grader, TwoModeGrader, WrappingGrader, settings_of
@@ -18,14 +19,16 @@ from llama_index_crag.graders.echo import is_echo, without_echo
 from llama_index_crag.runtime.calls import Calls
 from llama_index_crag.runtime.llm_caller import keyless_copy
 from llama_index_crag.runtime.nodes import copy_of, text_of
-from llama_index_crag.runtime.options import check_type
+from llama_index_crag.runtime.options import checked
 from llama_index_crag.runtime.scope import current_callbacks
 from llama_index_crag.runtime.secrets import CopiedShallowly, describe_error, keys_in
 from llama_index_crag.verdict import Thresholds
 
-ScoreScale = Literal["auto", "logit"] | tuple[float, float]
+ScoreRange = Annotated[tuple[FiniteFloat, FiniteFloat], Strict(False)]  # Not strict, so that a list of two will do.
+ScoreScale = Literal["auto", "logit"] | ScoreRange
 
-_UNRELATED = "How deep is the lake?", "Invoices are payable within thirty days."
+_PROBE_QUESTION = "How deep is the lake?"
+_UNRELATED_TEXT = "Invoices are payable within thirty days."
 _LOGIT_UNIT = 2 / math.log(0.7 / 0.3)
 """Puts logits of -2 and 2 at the scores 0.3 and 0.7."""
 
@@ -33,31 +36,26 @@ _LOGIT_UNIT = 2 / math.log(0.7 / 0.3)
 class RerankerGrader(CopiedShallowly, TwoModeGrader):
     """Grades by the scores of a LlamaIndex reranker, so that grading runs wherever that reranker does.
 
-    A reranker scores relevance, so expect it to trust a passage that is on the topic but lacks the answer. Neither the
-    reranker nor the nodes are changed. Its `top_n` is lifted on a copy, and nodes that it still cuts off are sent
-    again. A node that it rejects scores 0. LlamaIndex's LLM rerankers also return nothing for an unreadable reply,
-    which looks like a rejection; `LLMGrader` can tell the two apart.
+    A reranker scores relevance, so expect it to trust a passage that is on the topic but lacks the answer. Every node
+    is scored, whatever the reranker's `top_n`, and one that it rejects scores 0. For an LLM, prefer `LLMGrader`, since
+    an LLM reranker's unreadable reply looks like a rejection.
 
     Args:
         reranker: A node postprocessor that gives scores. One that only reorders cannot grade. If it holds a key, a
             client or a model, pickling this grader raises `TypeError`.
         scale: How to read its scores. `(lowest, highest)` maps that range to 0 to 1. `"logit"` maps -2 to 0.3, and 2 to
-            0.7. `"auto"` is `(1, 10)` for `LLMRerank` and `StructuredLLMRerank`. For others it is `(0, 1)` until a
-            score beyond ±1 shows them to be logits, which may take one extra call. Scores that fit neither give "could
-            not grade".
+            0.7. `"auto"` is `(1, 10)` for LlamaIndex's LLM rerankers, and otherwise `(0, 1)` until a score beyond ±1
+            shows them to be logits. Name the scale if you know it, above all before you cache or calibrate.
         thresholds: The scores at which the verdicts change, after that mapping. With None, 0.7 is Correct and a score
             below 0.3 is Incorrect.
-
-    Name the scale if you know it. `"auto"` misreads logits for as long as all that it has seen lie within ±1. What it
-    has seen does not change `version`, so a cache or a calibration cannot tell the two readings apart.
     """
 
+    @checked
     def __init__(
         self, reranker: BaseNodePostprocessor, scale: ScoreScale = "auto", *, thresholds: Thresholds | None = None
     ) -> None:
-        check_type("reranker", reranker, BaseNodePostprocessor, "a LlamaIndex node postprocessor")
-        if scale not in ("auto", "logit") and not _is_range(scale):
-            raise ValueError(f"scale is 'auto', 'logit' or (lowest, highest), such as (0, 1); got {scale!r}.")
+        if not isinstance(scale, str) and scale[0] >= scale[1]:
+            raise ValueError(f"scale is (lowest, highest), such as (0, 1); got {scale!r}.")
         self.reranker = reranker
         self._by_llm = isinstance(reranker, LLMRerank | StructuredLLMRerank)
         self.scale: ScoreScale = (1, 10) if scale == "auto" and self._by_llm else scale
@@ -73,7 +71,8 @@ class RerankerGrader(CopiedShallowly, TwoModeGrader):
 
     def __getstate__(self) -> dict[str, Any]:
         # LlamaIndex would pickle a key in clear, and reset a private client or model.
-        fields, private = vars(self.reranker), self.reranker.__pydantic_private__ or {}
+        fields = vars(self.reranker)
+        private = self.reranker.__pydantic_private__ or {}
         llms = {name: keyless_copy(value) for name, value in fields.items() if isinstance(value, BaseLLM)}
         if any(keys_in(fields | llms)) or any(value is not None for value in private.values()):
             raise TypeError(
@@ -99,20 +98,23 @@ class RerankerGrader(CopiedShallowly, TwoModeGrader):
         reranker = self.reranker
         if isinstance(getattr(reranker, "top_n", None), int):
             reranker = reranker.model_copy(update={"top_n": len(nodes)})
-        llm, callbacks = getattr(reranker, "llm", None), current_callbacks()
+        llm = getattr(reranker, "llm", None)
+        callbacks = current_callbacks()
         if isinstance(llm, BaseLLM) and callbacks and not llm.callback_manager.handlers:
-            reranker = reranker.model_copy(update={"llm": llm.model_copy(update={"callback_manager": callbacks})})
+            reporting_llm = llm.model_copy(update={"callback_manager": callbacks})
+            reranker = reranker.model_copy(update={"llm": reporting_llm})
         scores: dict[int, float | None] = {}
-        while left := {node.node_id: place for place, node in nodes.items() if place not in scores}:
+        while len(scores) < len(nodes):
+            left = {node.node_id: place for place, node in nodes.items() if place not in scores}
             sent = [copy_of(nodes[place]) for place in left.values()]
             ranked = await calls.either(
                 reranker.postprocess_nodes, reranker.apostprocess_nodes, sent, QueryBundle(question)
             )
-            if any(node.node_id not in left for node in ranked):
-                raise GradingError("The reranker returned nodes that it was not given. It must keep their ids.")
-            scores |= {
-                left[n.node_id]: n.score if n.score is not None and math.isfinite(n.score) else None for n in ranked
-            }
+            for node in ranked:
+                if node.node_id not in left:
+                    raise GradingError("The reranker returned nodes that it was not given. It must keep their ids.")
+                is_number = node.score is not None and math.isfinite(node.score)
+                scores[left[node.node_id]] = node.score if is_number else None
             if not ranked or self._by_llm:
                 break
         return scores
@@ -126,7 +128,7 @@ class RerankerGrader(CopiedShallowly, TwoModeGrader):
             return (0, 1)
         # Scores such as 8 and 5 may be logits or marks out of ten. Only a logit is negative for unrelated text.
         if min(scores) >= 0:
-            probe = await self._rank(calls, _UNRELATED[0], {0: NodeWithScore(node=TextNode(text=_UNRELATED[1]))})
+            probe = await self._rank(calls, _PROBE_QUESTION, {0: NodeWithScore(node=TextNode(text=_UNRELATED_TEXT))})
             if (probe.get(0) or 0) >= 0:
                 raise GradingError(
                     f"The reranker's score {max(scores):.3g} is on an unknown scale. "
@@ -162,18 +164,21 @@ def _scale_variants(part: Any) -> list[Any]:
 
 def _nodes_to_rank(question: str, nodes: Sequence[NodeWithScore]) -> dict[int, NodeWithScore]:
     """Copies with distinct ids and no retriever score, which a reranker that only reorders would hand back."""
-    shown, ids = {}, set[str]()
+    shown = {}
+    ids = set()
     for place, node in enumerate(nodes):
         text = text_of(node)
         rest = without_echo(question, text)
-        if rest == text or not is_echo(question, text):
-            shown[place] = twin = copy_of(node)
-            twin.score = None
-            if node.node_id in ids:
-                twin.node.id_ = f"{node.node_id}#{place}"
-            ids.add(twin.node_id)
-            if rest != text:
-                twin.node.set_content(rest)
+        if rest != text and is_echo(question, text):
+            continue
+        twin = copy_of(node)
+        twin.score = None
+        if node.node_id in ids:
+            twin.node.id_ = f"{node.node_id}#{place}"
+        if rest != text:
+            twin.node.set_content(rest)
+        ids.add(twin.node_id)
+        shown[place] = twin
     return shown
 
 
@@ -183,14 +188,9 @@ def _grade_of(raw: float | None, scale: ScoreScale) -> Grade:
     if isinstance(scale, str):
         score = 0.5 + 0.5 * math.tanh(raw / _LOGIT_UNIT / 2)
     else:
-        score = (raw - scale[0]) / (scale[1] - scale[0])
+        lowest, highest = scale
+        score = (raw - lowest) / (highest - lowest)
         # Far enough below for a negative cosine, or a 0 on a scale from 1.
         if not -1 <= score <= 1.01:
             return Grade(None, f"the reranker's score {raw:.3g} is outside scale={scale}; name its real scale")
     return Grade(min(max(score, 0.0), 1.0), f"the reranker scored it {raw:.3g}", signals={"reranker": float(raw)})
-
-
-def _is_range(scale: object) -> bool:
-    if not isinstance(scale, tuple | list) or len(scale) != 2:
-        return False
-    return all(isinstance(end, int | float) and math.isfinite(end) for end in scale) and bool(scale[0] < scale[1])

@@ -157,11 +157,14 @@ async def call_users_function(calls: Calls, function: Callable[..., Any], *args:
 
     def call() -> Any:
         result = function(*args)
+        if not inspect.isawaitable(result):
+            return result
         # On a thread of its own, since this one may already run a loop.
-        return start_thread(lambda: asyncio.run(awaited(result))).result() if inspect.isawaitable(result) else result
+        return start_thread(lambda: asyncio.run(awaited(result))).result()
 
     async def acall() -> Any:
-        is_async = inspect.iscoroutinefunction(function)
-        return await awaited(function(*args) if is_async else await run_in_thread(lambda: function(*args)))
+        if inspect.iscoroutinefunction(function):
+            return await function(*args)
+        return await awaited(await run_in_thread(lambda: function(*args)))
 
     return await calls.either(call, acall)

@@ -1,6 +1,7 @@
 """The one way in which this package calls a LlamaIndex LLM."""
 
 import inspect
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -132,11 +133,12 @@ class LLMCaller(CopiedShallowly):
                 return reply
 
     async def _send(self, calls: Calls, llm: BaseLLM, request: object, options: Mapping[str, Any]) -> Reply:
-        names = ("complete", "acomplete") if isinstance(request, str) else ("chat", "achat")
-        sync, async_ = (getattr(llm, name) for name in names)
+        method = "complete" if isinstance(request, str) else "chat"
+        sync = getattr(llm, method)
+        async_ = getattr(llm, f"a{method}")
 
         async def without_blocking(*args: Any, **kwargs: Any) -> Any:
-            if not (is_inherited_from_custom(llm, names[1]) or _has_loop_bound_client(llm)):
+            if not (is_inherited_from_custom(llm, f"a{method}") or _has_loop_bound_client(llm)):
                 try:
                     return await async_(*args, **kwargs)
                 except NotImplementedError:
@@ -194,9 +196,10 @@ def keyless_copy(llm: BaseLLM) -> BaseLLM:
 
 def _may_be_unset(kind: type[BaseLLM], name: str) -> bool:
     """Whether a private attribute is declared as one that may be None, as a client that is built on first use is."""
-    declared = next((found[name] for base in kind.__mro__ if name in (found := inspect.get_annotations(base))), "")
+    annotations = ChainMap(*map(inspect.get_annotations, kind.__mro__))
+    declared = str(annotations.get(name, ""))
     default = getattr(kind.__private_attributes__.get(name), "default", ...)
-    return default is None or "Optional" in str(declared) or "None" in str(declared)
+    return default is None or "Optional" in declared or "None" in declared
 
 
 def _keyless_fields(fields: Mapping[Any, Any], nested: bool = False) -> dict[Any, Any]:

@@ -76,8 +76,8 @@ def read_limits(llm: Any) -> LLMLimits:
 def own_timeout(llm: BaseLLM) -> float | None:
     """The seconds that the LLM was told to wait, if any."""
     milliseconds = _look_up(llm, "_client._api_client._http_options.timeout")  # Google's has no public name.
-    found = [_look_up(llm, "timeout"), _look_up(llm, "request_timeout")]
-    seconds = _first_positive([*found, milliseconds / 1000 if isinstance(milliseconds, int) else None])
+    googles = milliseconds / 1000 if isinstance(milliseconds, int) else None
+    seconds = _first_positive([_look_up(llm, "timeout"), _look_up(llm, "request_timeout"), googles])
     return None if seconds is None else min(float(seconds), 86_400.0)
 
 
@@ -112,7 +112,9 @@ def with_options(
     cold: dict[str, Any] = {} if temperature is None else {"temperature": temperature}
     if is_integration(llm, "GoogleGenAI"):
         return llm, {"generation_config": cold | ({"max_output_tokens": reply_limit} if reply_limit else {})}
-    options, fields = (cold, {}) if is_integration(llm, "OpenAI") or isinstance(llm, CustomLLM) else ({}, cold)
+    takes_keywords = is_integration(llm, "OpenAI") or isinstance(llm, CustomLLM)
+    options = cold if takes_keywords else {}
+    fields = {} if takes_keywords else cold
     if is_integration(llm, "Ollama"):
         fields["context_window"] = limits.context_window  # Or its async call might ask the server again, and block.
         if reply_limit:
@@ -140,7 +142,9 @@ def reported_tokens(response: ChatResponse | CompletionResponse) -> dict[str, in
     counts: dict[str, int] = {}
     for report, (read, written) in product(reports, _USAGE_NAMES):
         for total, names in (("prompt_tokens", read), ("completion_tokens", written)):
-            if parts := [count for name in names if isinstance(count := _look_up(report, name), int)]:
+            found = [_look_up(report, name) for name in names]
+            parts = [count for count in found if isinstance(count, int)]
+            if parts:
                 counts.setdefault(total, sum(parts))
     return counts
 

@@ -26,7 +26,8 @@ def origin_of(node: NodeWithScore) -> Origin:
     inner = node.node
     names = (*map(inner.metadata.get, ("file_path", "file_name", "url")), inner.ref_doc_id)
     previous = inner.relationships.get(NodeRelationship.PREVIOUS)
-    return Origin(str(next(filter(None, names), "")), inner.node_id, getattr(previous, "node_id", ""))
+    document = str(next(filter(None, names), ""))
+    return Origin(document=document, node_id=inner.node_id, previous_id=getattr(previous, "node_id", ""))
 
 
 def text_of(node: NodeWithScore) -> str:
@@ -48,7 +49,8 @@ def title_of(node: NodeWithScore, *, for_llm: bool = False) -> str:
 
 def file_name_of(node: NodeWithScore) -> str:
     """The name of the node's file, or "". One such as `index.md`, which many folders have, follows its folder's."""
-    name, path = (node.node.metadata.get(key) for key in ("file_name", "file_path"))
+    name = node.node.metadata.get("file_name")
+    path = node.node.metadata.get("file_path")
     if not isinstance(name, str):
         return ""
     is_common = name.partition(".")[0].lower() in NAMED_FOR_THEIR_FOLDER
@@ -106,7 +108,9 @@ def _image_block(node: NodeWithScore) -> ImageBlock:
     else:
         resource = inner.image_resource  # type: ignore[attr-defined]
         data, path, url = resource.data, resource.path, resource.url
-    return ImageBlock(image=data) if data else ImageBlock(path=Path(path)) if path else ImageBlock(url=url)
+    if data:
+        return ImageBlock(image=data)
+    return ImageBlock(path=Path(path)) if path else ImageBlock(url=url)
 
 
 def copy_of(node: NodeWithScore) -> NodeWithScore:

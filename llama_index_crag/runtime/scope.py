@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from llama_index_crag.errors import DeadlineError
 from llama_index_crag.runtime.calls import Calls, Work
+from llama_index_crag.runtime.options import checked
 
 if TYPE_CHECKING:
     from llama_index.core.callbacks import CallbackManager
@@ -98,17 +99,16 @@ def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
 
 
 @contextmanager
+@checked
 def tenant(name: str) -> Iterator[None]:
     """Name the tenant, such as a customer, for whom the queries inside a `with` block are made.
 
-    The name selects the tenant's search budget, cached grades, cached search results and the facts kept from its chats,
-    and it shows as `Correction.tenant`. Cached results of Tavily and Wikipedia are shared between tenants. Queries
-    outside any block count together as one tenant.
+    The name selects the tenant's search budget, caches and chat facts, and shows as `Correction.tenant`. Cached results
+    of Tavily and Wikipedia are shared. Queries outside any block count together as one tenant.
 
     It **does not filter retrieval**. Give each tenant its own collection or metadata filter.
 
-    Other threads and tasks are not affected. An asyncio task that is started inside the block inherits the name. A
-    thread that you start does not, so enter the block in that thread.
+    An asyncio task that is started inside the block inherits the name. A thread does not, so enter the block in it.
 
     Example:
         ```python
@@ -117,13 +117,10 @@ def tenant(name: str) -> Iterator[None]:
         ```
 
     Args:
-        name: The tenant's name.
-
-    Raises:
-        ValueError: If `name` is blank or is not a string.
+        name: The tenant's name, which must not be blank.
     """
-    if not isinstance(name, str) or not name.strip():
-        raise ValueError(f"A tenant's name is a string that is not blank; got {name!r}.")
+    if not name.strip():
+        raise ValueError("A tenant's name must not be blank.")
     with setting(_tenant, name):
         yield
 
@@ -135,7 +132,8 @@ def current_tenant() -> str | None:
 @contextmanager
 def counting(ledger: Ledger | None = None, callbacks: "CallbackManager | None" = None) -> Iterator[Ledger]:
     """Add what the block spends to the ledger, and to those of enclosing blocks. `callbacks` hear of its LLM calls."""
-    scope, ledger = _scope.get(), ledger or Ledger()
+    scope = _scope.get()
+    ledger = ledger or Ledger()
     with setting(_scope, replace(scope, ledgers=scope.ledgers | {ledger}, callbacks=callbacks or scope.callbacks)):
         yield ledger
 
@@ -147,7 +145,8 @@ def current_scope() -> Scope:
 @contextmanager
 def waiting_for_thread() -> Iterator[None]:
     """Tell a thread that was started inside the block when the block is left, as by a cancelled task."""
-    scope, departure = _scope.get(), threading.Event()
+    scope = _scope.get()
+    departure = threading.Event()
     try:
         with setting(_scope, replace(scope, departures=(*scope.departures, departure))):
             yield
@@ -174,7 +173,8 @@ def in_background() -> AbstractContextManager[None]:
 
 def deadline(seconds: float | None) -> AbstractContextManager[None]:
     """Give the slow calls inside the block this long in all. None means no limit."""
-    return setting(_scope, replace(_scope.get(), ends_at=None if seconds is None else time.monotonic() + seconds))
+    ends_at = None if seconds is None else time.monotonic() + seconds
+    return setting(_scope, replace(_scope.get(), ends_at=ends_at))
 
 
 def time_left() -> float | None:

@@ -26,7 +26,8 @@ _KEY_IN_MESSAGE = re.compile(
 _KEY_NAME = re.compile(r"(?:^|[-_])(?:key|apikey|token|secret|password|authorization|credentials?)$", re.IGNORECASE)
 _CLIENT_NAMES = ("_client", "_api_client")
 _BLANK = "[key]"
-_MAX_READ, _MAX_SHOWN = 4000, 300
+_MAX_READ = 4000
+_MAX_SHOWN = 300
 
 
 def describe_error(error: BaseException, *keys: str | None) -> str:
@@ -62,22 +63,29 @@ def is_key(name: object, value: object) -> bool:
 def keys_in(holder: object) -> list[str]:
     """The keys in an LLM, a reranker or a mapping, at any depth of its attributes, clients and headers."""
     unread: list[Any] = [holder]
-    keys, seen = [], {}
+    keys = []
+    seen = {}  # It holds each object too, so that no id is used again.
     while unread:
         part = unread.pop()
-        is_model = hasattr(type(part), "__pydantic_private__")
-        if not (is_model or isinstance(part, Mapping)) or id(part) in seen:
+        if id(part) in seen or not _has_fields(part):
             continue
         seen[id(part)] = part
-        fields = vars(part) | (part.__pydantic_private__ or {}) if is_model else part
-        keys += [value for name, value in fields.items() if is_key(name, value)]
-        unread += fields.values()
-        # Anthropic's and Google's integrations keep the key in their client alone.
-        for client in (value for name, value in fields.items() if name in _CLIENT_NAMES and id(value) not in seen):
-            if not (isinstance(client, Mapping) or hasattr(type(client), "__pydantic_private__")):
-                seen[id(client)] = client
-                unread.append(dict(getattr(client, "__dict__", {})))
+        fields = part if isinstance(part, Mapping) else vars(part) | (part.__pydantic_private__ or {})
+        for name, value in fields.items():
+            if is_key(name, value):
+                keys.append(value)
+            elif _has_fields(value):
+                unread.append(value)
+            elif name in _CLIENT_NAMES and id(value) not in seen:
+                # Anthropic's and Google's integrations keep the key in their client alone.
+                seen[id(value)] = value
+                unread.append(dict(getattr(value, "__dict__", {})))
     return [key.removeprefix("Bearer ") if isinstance(key, str) else key.get_secret_value() for key in keys]
+
+
+def _has_fields(value: object) -> bool:
+    """Whether it is a mapping or a pydantic model."""
+    return isinstance(value, Mapping) or hasattr(type(value), "__pydantic_private__")
 
 
 class CopiedShallowly:

@@ -93,7 +93,7 @@ def test_strips_go_to_the_first_grader_and_warmup_to_both():
 
 
 def test_bad_arguments_are_named():
-    with pytest.raises(TypeError, match="second must be a Grader"):
+    with pytest.raises(TypeError, match=r"second=.*instance of Grader"):
         CascadeGrader(Fixed(1), "gpt-4o")
     with pytest.raises(ValueError, match="low <= high"):
         CascadeGrader(Fixed(1), Fixed(1), unsure=(0.9, 0.1))

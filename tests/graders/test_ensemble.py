@@ -39,7 +39,7 @@ def test_members_vote_at_once_each_on_its_own_scale(call):
     assert call(ensemble, "grade", "q", nodes("a"))[0].score == pytest.approx(0.8)
 
 
-@pytest.mark.parametrize("quorum", [0, 3, 0.5])
-def test_an_impossible_quorum_is_refused(quorum):
-    with pytest.raises(ValueError, match="from 1 to 2"):
+@pytest.mark.parametrize(("quorum", "message"), [(0, "from 1 to 2"), (3, "from 1 to 2"), (0.5, "quorum.*integer")])
+def test_an_impossible_quorum_is_refused(quorum, message):
+    with pytest.raises(ValueError, match=message):
         EnsembleGrader([Fixed(1), Fixed(1)], quorum)

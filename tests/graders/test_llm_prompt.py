@@ -44,7 +44,8 @@ def test_repeating_the_examples_grades_nothing(scale):
         ({"prompt": "Judge {question}"}, "lacks {passages}"),
         ({"prompt": PromptTemplate("Judge it")}, "lacks {question}"),
         ({"prompt": "{question} {passages} {day}"}, "unknown variable {day}"),
-        ({"examples": [("q", "p", 7)]}, "from 0 to 1"),
+        ({"examples": [("q", "p", 7)]}, "less than or equal to 1"),
+        ({"examples": [("q", "p", "maybe")]}, "from 0 to 1"),
         ({"scale": "stars"}, "'labels'"),
     ],
 )

@@ -3,12 +3,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llama_index_crag.graders.llm_reply import read_reply
+from llama_index_crag.runtime.llm_caller import Reply
 
 BOTH = '[{"id": "P1", "score": 0.9}, {"id": "P2", "score": 0.1}]'
 
 
-def scores(reply, count=2):
-    return [mark.score for mark in read_reply(reply, "the prompt", count).marks]
+def scores(reply, count=2, is_cut=False):
+    return [mark.score for mark in read_reply(Reply(reply, is_cut=is_cut), "the prompt", count).marks]
 
 
 @pytest.mark.parametrize(
@@ -23,10 +24,10 @@ def scores(reply, count=2):
         '{"P2": 0.1, "P1": 0.9}',
         '{"P1": {"score": 0.9}, "Passage 2": {"score": 0.1}}',
         '{"id":1,"score":9}\n{"id":2,"score":1}',
+        'P1 is good:\n{"id":1,"score":0.9}\nP2 isn\'t:\n```json\n{"id":2,"score":0.1}\n```',
         '[{"id":1,"score":90},{"id":2,"score":10}]',
         '[{"id":1,"score":"90%"},{"id":2,"score":"1/10"}]',
         '[{"id":1,"reason":"says {\\"id\\": 2, \\"score\\": 1}","score":0.9},{"id":2,"score":0.1}]',
-        '[{"id":1,"score":0.9},{"id":2,"score":0.1,"reason":"cut sh',
         f"I looked at the <passage> tags.\n{BOTH}",
         '[{"id":1,"reason":"answers the <question>","score":0.9},{"id":2,"score":0.1}]',
         '[{"id":"<P1>","score":0.9},{"id":"P<2>","score":0.1}]',
@@ -89,9 +90,21 @@ def test_a_single_passage_needs_no_id(reply):
     assert scores(reply, 1) == [0.8]
 
 
+@pytest.mark.parametrize(
+    "reply",
+    [
+        '{"grades":[{"id":1,"score":0.9},{"id":2,"score":0',
+        '[{"id":1,"score":0.9},{"id":2,"score":0.1,"reason":"cut sh',
+        "P1: 0.9\nP2: 0",
+    ],
+)
+def test_a_cut_replys_last_entry_is_dropped(reply):
+    assert scores(reply, is_cut=True) == [0.9, None]
+
+
 def test_nested_lists_are_read():
     reply = '{"grades":[{"id":1,"score":0.5,"keep":["[1]","[3]"]},{"id":2,"score":0.5}],"together":[["P1","P2"]]}'
-    reading = read_reply(reply, "the prompt", 2)
+    reading = read_reply(Reply(reply), "the prompt", 2)
     assert (reading.marks[0].keep, reading.together) == ({1, 3}, {0, 1})
 
 

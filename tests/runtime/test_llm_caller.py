@@ -128,7 +128,7 @@ def test_a_truly_async_llm_runs_on_the_callers_loop():
 
 
 def test_a_model_name_is_not_an_llm():
-    with pytest.raises(TypeError, match="LlamaIndex LLM"):
+    with pytest.raises(TypeError, match="instance of BaseLLM"):
         LLMCaller("gpt-4o")
 
 
