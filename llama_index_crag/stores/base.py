@@ -31,12 +31,6 @@ class Store(ABC):
     Pass a store to `Guard` or `CachedGrader`. To write your own, subclass this and write its five methods, each of
     which must be atomic and must fail with `StoreError`. A deep copy of a store is the store itself, so that copying a
     source does not double its budget.
-
-    Entries are versioned JSON or plain counts, under hashed keys. Cached searches hold their text unencrypted.
-
-    While a store is down, queries go on: caches are bypassed, budgets deny every search, and each process keeps a
-    breaker of its own. `SQLiteStore` and `RedisStore` log the outage once, and try again with one call every five
-    seconds.
     """
 
     blocking: bool = True
@@ -68,9 +62,7 @@ class Store(ABC):
 
     @abstractmethod
     def increment(self, key: str, amount: int, ttl: float, limit: int | None = None) -> int | None:
-        """Add `amount` to the count under the key.
-
-        A count starts at 0, and expires `ttl` seconds after it was first added to.
+        """Add `amount` to the count under the key, which starts at 0 and expires `ttl` seconds after its first use.
 
         Returns:
             The new count, or `None` if that would exceed `limit`, in which case nothing is changed.
@@ -158,8 +150,10 @@ class Outage:
 
     def begin(self, why: str) -> StoreError:
         with self._lock:
-            new, self._why, self._tried = not self._why, why, self._clock()
-        if new:
+            is_new = not self._why
+            self._why = why
+            self._tried = self._clock()
+        if is_new:
             _log.warning("%s Until it is back, caches are bypassed and budgets deny.", why)
         return StoreError(why)
 

@@ -8,8 +8,10 @@ from functools import cache, partial
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
+from pydantic import PositiveInt
+
 from llama_index_crag.errors import import_extra
-from llama_index_crag.runtime.options import check_count, check_seconds
+from llama_index_crag.runtime.options import Seconds, checked
 from llama_index_crag.runtime.secrets import PickledAsNew, describe_error, is_key
 from llama_index_crag.stores.base import Clock, Outage, Store, StoreError
 
@@ -40,12 +42,11 @@ return dropped
 """
 
 
+@checked
 class RedisStore(PickledAsNew, Store):
     """A store for many hosts, kept in Redis. It needs the extra `redis`, and connects at first use.
 
     Leave the server's `maxmemory-policy` at `noeviction`, and turn persistence on if budgets must survive its restart.
-    An error that Redis answers with, as when it is full or read-only, fails only that call, and is logged once a
-    minute.
 
     Args:
         url: The server's address, as `redis://host:6379/0`, `rediss://user:password@host` or `unix:///path`. If it
@@ -55,10 +56,8 @@ class RedisStore(PickledAsNew, Store):
             do not count, and are never dropped early.
         prefix: The text that every key starts with, so that applications can share a server.
         timeout: The seconds allowed for connecting, and for each reply.
-        clock: A function that gives the time in seconds since the epoch, for tests. It only times outages, since
-            entries expire by the server's clock.
-        cluster: Whether this is a Redis Cluster whose nodes the client must choose between. `url` then names any one of
-            them. A cluster behind one address does not need this.
+        clock: A function that gives the time in seconds since the epoch, for tests. Entries expire by the server's.
+        cluster: Whether `url` names one node of a Redis Cluster. A cluster behind one address does not need this.
     """
 
     _pickled = "url", "max_entries", "prefix", "timeout", "clock", "cluster"
@@ -66,35 +65,34 @@ class RedisStore(PickledAsNew, Store):
     def __init__(
         self,
         url: str,
-        max_entries: int = 10_000,
+        max_entries: PositiveInt = 10_000,
         *,
         prefix: str = "crag:",
-        timeout: float = 0.5,
+        timeout: Seconds = 0.5,
         clock: Clock = time.time,
         cluster: bool = False,
     ) -> None:
-        check_seconds("timeout", timeout)
         self.url, password = _split_off_password(url)
-        self.max_entries = check_count("max_entries", max_entries)
+        self.max_entries = max_entries
         self.prefix = prefix
         self.timeout = timeout
         self.clock = clock
-        self._outage = Outage(clock)
-        redis = import_extra("redis", "redis")
         self.cluster = cluster
-        self._refused = redis.ResponseError
+        self._outage = Outage(clock)
         self._refusals_logged: dict[type, float] = {}
         self._password = password or os.environ.get("REDIS_PASSWORD") or None
+
+        redis = import_extra("redis", "redis")
+        self._refused = redis.ResponseError
+        client_class = redis.RedisCluster if cluster else redis.Redis
         connect = partial(
-            (redis.RedisCluster if cluster else redis.Redis).from_url,
+            client_class.from_url,
             url,
             password=self._password,
             socket_timeout=timeout,
             socket_connect_timeout=timeout,
-            # A repeated command could count twice.
-            retry=import_extra("redis.retry", "redis").Retry(import_extra("redis.backoff", "redis").NoBackoff(), 0),
+            retry=redis.retry.Retry(redis.backoff.NoBackoff(), retries=0),  # A repeated command could count twice.
         )
-        self._password = dict(parse_qsl(urlsplit(url).query)).get("password", self._password)
         self._client = cache(connect)
         if not cluster:  # A cluster's client connects as it is made. This one only checks the URL's options.
             self._client()
@@ -111,7 +109,9 @@ class RedisStore(PickledAsNew, Store):
             raise StoreError(f"The entry {key!r} is not text.") from None
 
     def set(self, key: str, value: str, ttl: float, *, evictable: bool = False) -> None:
-        key, evictables, lifetime = self.prefix + key, self.prefix + "evictable:v1", _milliseconds(ttl)
+        key = self.prefix + key
+        evictables = self.prefix + "evictable:v1"
+        lifetime = _milliseconds(ttl)
         self._send("SET", key, _bytes(value), "PX", lifetime)
         if not evictable:
             self._send("ZREM", evictables, key)
@@ -156,7 +156,8 @@ class RedisStore(PickledAsNew, Store):
         """Redis answered with an error. That is no outage, since a full or read-only server still serves reads."""
         if kind.__name__ == "MovedError":
             why += " It is a node of a cluster: pass cluster=True."
-        if not 0 <= self.clock() - self._refusals_logged.get(kind, -math.inf) < _LOG_EVERY:
+        since_logged = self.clock() - self._refusals_logged.get(kind, -math.inf)
+        if not 0 <= since_logged < _LOG_EVERY:
             self._refusals_logged[kind] = self.clock()
             logger.warning("%s While Redis refuses, caches are bypassed and budgets deny.", why)
         return StoreError(why)
@@ -167,14 +168,17 @@ def _split_off_password(url: str) -> tuple[str, str | None]:
     try:
         parts = urlsplit(url)
         sound = parts.scheme in ("redis", "rediss", "unix") and parts.port != 0
-    except (ValueError, AttributeError, TypeError):
+    except ValueError:
         sound = False
     if not sound or parts.fragment or "@" in parts.path + parts.query:
         raise ValueError(_BAD_URL)
     user = f"{parts.username}@" if parts.username else ""
-    query = urlencode([(name, value) for name, value in parse_qsl(parts.query) if not is_key(name, value)])
-    shown = f"{parts.scheme}://{user}{parts.netloc.rpartition('@')[2]}{parts.path}{'?' if query else ''}{query}"
-    return shown, unquote(parts.password or "") or None
+    host = parts.netloc.rpartition("@")[2]
+    options = parse_qsl(parts.query)
+    shown = f"{parts.scheme}://{user}{host}{parts.path}"
+    if harmless := [(name, value) for name, value in options if not is_key(name, value)]:
+        shown += f"?{urlencode(harmless)}"
+    return shown, dict(options).get("password") or unquote(parts.password or "") or None
 
 
 def _bytes(value: str) -> bytes:

@@ -8,8 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
+from pydantic import PositiveInt
 
-from llama_index_crag.runtime.options import check_count, check_seconds
+from llama_index_crag.runtime.options import Seconds, checked
 from llama_index_crag.runtime.secrets import PickledAsNew, describe_error
 from llama_index_crag.stores.base import Clock, ForkLock, Outage, Store, StoreError
 
@@ -22,6 +23,7 @@ CREATE INDEX IF NOT EXISTS crag_v1_turn ON crag_v1 (turn);
 """
 
 
+@checked
 class SQLiteStore(PickledAsNew, Store):
     """A store for several workers on one host, kept in an SQLite file.
 
@@ -31,21 +33,22 @@ class SQLiteStore(PickledAsNew, Store):
             do not count, and are never dropped early.
         timeout: The seconds for which a call waits for another worker's write.
         clock: A function that gives the time in seconds since the epoch, for tests.
-
-    Raises:
-        ValueError: The path is empty or `":memory:"`. Use `MemoryStore` for that.
     """
 
     _pickled = "path", "max_entries", "timeout", "clock"
 
     def __init__(
-        self, path: str | os.PathLike[str], max_entries: int = 10_000, *, timeout: float = 2.0, clock: Clock = time.time
+        self,
+        path: str | os.PathLike[str],
+        max_entries: PositiveInt = 10_000,
+        *,
+        timeout: Seconds = 2.0,
+        clock: Clock = time.time,
     ) -> None:
         if os.fspath(path) in ("", ":memory:"):
             raise ValueError("SQLiteStore needs the path of a file. To keep state in memory, use MemoryStore().")
-        check_seconds("timeout", timeout)
         self.path = Path(path).expanduser().absolute()
-        self.max_entries = check_count("max_entries", max_entries)
+        self.max_entries = max_entries
         self.timeout = timeout
         self.clock = clock
         self._outage = Outage(clock)
@@ -67,7 +70,7 @@ class SQLiteStore(PickledAsNew, Store):
         with self._transaction() as db:
             turn = None
             if evictable:
-                turn = (db.execute("SELECT max(turn) FROM crag_v1").fetchone()[0] or 0) + 1
+                [turn] = db.execute("SELECT coalesce(max(turn), 0) + 1 FROM crag_v1").fetchone()
                 db.execute("DELETE FROM crag_v1 WHERE turn <= ?", (turn - self.max_entries,))
             self._put(db, key, value, self.clock() + ttl, turn)
 

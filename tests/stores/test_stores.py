@@ -62,6 +62,25 @@ def test_eviction_spares_budgets_and_breakers(store):
     assert store.get("budget") == store.get("open") == "1"
 
 
+def test_a_count_expires_from_its_first_use_however_often_it_is_added_to():
+    clock = Clock()
+    store, counts = MemoryStore(1, clock=clock), []
+    for _ in range(4):
+        counts.append(store.increment("budget", 1, 60))
+        clock.now += 20
+    assert counts == [1, 2, 3, 1]
+
+
+def test_an_entry_is_evictable_as_it_was_last_set(store):
+    store.set("a", "cached", 60, evictable=True)
+    store.set("a", "lasting", 60)
+    store.set("b", "lasting", 60)
+    store.set("b", "cached", 60, evictable=True)
+    for i in range(9):
+        store.set(str(i), "x", 60, evictable=True)
+    assert (store.get("a"), store.get("b")) == ("lasting", None)
+
+
 @pytest.mark.parametrize("store", ["sqlite", "redis"], indirect=True)
 def test_four_processes_make_exactly_the_budget(store, mode):
     inner = FixedSource("text")
