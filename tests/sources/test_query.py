@@ -52,7 +52,14 @@ def test_keywords_keep_their_subject_and_hold_no_search_syntax(question, keyword
 
 def test_a_further_query_keeps_a_name_made_of_function_words(mode):
     queries = run(mode, lambda calls: reformulations(calls, "When did The Who form?", [], [], None))
-    assert queries == ["The Who form", "The Who"]
+    assert queries == ["The Who form"]
+
+
+def test_the_llms_query_comes_first_then_the_names_that_were_found_then_the_keywords(mode):
+    question, found = "When was the supplier of the dahl founded?", ["The supplier of the dahl is Otter Mill."]
+    llm = LLMCaller(ScriptedLLM("Otter Mill history"))
+    queries = run(mode, lambda calls: reformulations(calls, question, [question], found, llm))
+    assert queries == ["Otter Mill history", "Otter Mill founded", "supplier dahl founded"]
 
 
 def test_a_word_keeps_its_joiner_and_loses_control_characters():
