@@ -2,7 +2,6 @@
 
 import logging
 import os
-import threading
 import time
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -14,6 +13,7 @@ import numpy as np
 from llama_index.core.schema import BaseNode, MetadataMode
 
 from llama_index_crag.runtime.calls import start_thread
+from llama_index_crag.stores.base import ForkLock
 from llama_index_crag.text.words import content_words
 
 _LONGEST_WAIT = 5.0
@@ -38,19 +38,20 @@ class Keywords:
 
     def __init__(self, texts: Iterable[str]) -> None:
         vocabulary: dict[str, int] = {}
-        words = [[vocabulary.setdefault(word, len(vocabulary)) for word in content_words(text)] for text in texts]
+        word_ids = [[vocabulary.setdefault(word, len(vocabulary)) for word in content_words(text)] for text in texts]
         self._bm25 = _bm25s().BM25() if vocabulary else None
         if self._bm25:
-            self._bm25.index((words, vocabulary), show_progress=False)
+            self._bm25.index((word_ids, vocabulary), show_progress=False)
 
     def best(self, query: str, count: int) -> list[int]:
         """The places of the texts that match best, in order. Each shares a word with the query."""
-        if not (self._bm25 and (words := content_words(query))):
+        words = content_words(query)
+        if not self._bm25 or not words:
             return []
         scores = self._bm25.get_scores(words)
         matching = np.flatnonzero(scores)
-        places: list[int] = matching[np.argsort(-scores[matching], kind="stable")[:count]].tolist()
-        return places
+        best_first = matching[np.argsort(-scores[matching], kind="stable")]
+        return [int(place) for place in best_first[:count]]
 
 
 class NodeKeywords:
@@ -79,43 +80,41 @@ def keywords_of_corpus(owner: object, state: Hashable, load: Callable[[], Sequen
 
 
 class _Corpus:
+    """The latest keyword index of one corpus, and the building of the next."""
+
     def __init__(self) -> None:
         self._state: Hashable = None
         self._building: Future[None] | None = None
         self._keywords: NodeKeywords | None = None
-        self._started = self._seconds = 0.0
+        self._started = 0.0
+        self._build_seconds = 0.0
 
     def refresh(self, state: Hashable, load: Callable[[], Sequence[BaseNode]]) -> None:
-        age = time.monotonic() - self._started
         if self._building:
-            is_resting = self._seconds > _QUICK_BUILD and age < 10 * self._seconds
-            if not self._building.done() or is_resting or (state == self._state and age < _OLDEST):
+            age = time.monotonic() - self._started
+            is_current = state == self._state and age < _OLDEST
+            is_resting = self._build_seconds > _QUICK_BUILD and age < 10 * self._build_seconds
+            if is_current or is_resting or not self._building.done():
                 return
-        self._state, self._started = state, time.monotonic()
+        self._state = state
+        self._started = time.monotonic()
         self._building = start_thread(lambda: self._build(load))
 
     def latest(self) -> NodeKeywords | None:
-        if self._building and self._seconds <= _QUICK_BUILD:
-            wait([self._building], max(0.0, self._started + _LONGEST_WAIT - time.monotonic()))
+        if self._building and self._build_seconds <= _QUICK_BUILD:
+            wait([self._building], timeout=max(0.0, self._started + _LONGEST_WAIT - time.monotonic()))
         return self._keywords
 
     def _build(self, load: Callable[[], Sequence[BaseNode]]) -> None:
         try:
             self._keywords = NodeKeywords(load())
         except Exception as error:
-            self._state = None
+            self._state = None  # So the next query tries again.
             logging.getLogger(__name__).warning("Could not index the nodes by keywords: %s", type(error).__name__)
-        self._seconds = time.monotonic() - self._started
+        self._build_seconds = time.monotonic() - self._started
 
 
-def _forget_corpora() -> None:
-    """A forked child has none of the threads that were building them."""
-    global _lock
-    _lock = threading.Lock()
-    _corpora.clear()
-
-
-_lock = threading.Lock()
+_lock = ForkLock()
 _corpora: dict[int, _Corpus] = {}
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_corpora)
+    os.register_at_fork(after_in_child=_corpora.clear)  # A child has none of the threads that were building them.

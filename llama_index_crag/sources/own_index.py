@@ -9,11 +9,12 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable, Sequence
 from copy import copy
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, TypeGuard, TypeVar
 
 from llama_index.core.base.base_retriever import BaseRetriever
 from llama_index.core.indices.vector_store.retrievers import VectorIndexRetriever
-from llama_index.core.schema import IndexNode, NodeRelationship, NodeWithScore, QueryBundle
+from llama_index.core.schema import BaseNode, IndexNode, NodeRelationship, NodeWithScore, QueryBundle
 from llama_index.core.vector_stores import SimpleVectorStore
 
 from llama_index_crag.runtime.calls import AWAITING, Calls, run_in_thread
@@ -21,7 +22,8 @@ from llama_index_crag.runtime.nodes import copy_of
 from llama_index_crag.sources.keywords import NodeKeywords, keywords_of_corpus
 
 Key = TypeVar("Key", bound=Hashable)
-Postprocess = Callable[[Calls, list[NodeWithScore], QueryBundle], Awaitable[list[NodeWithScore]]]
+Nodes = list[NodeWithScore]
+Postprocess = Callable[[Calls, Nodes, QueryBundle], Awaitable[Nodes]]
 
 _DEPTH = 20
 """How far past the retrieved nodes a ranking is read, and how many candidates the postprocessors get."""
@@ -29,6 +31,7 @@ _KEYWORD_HITS = 500
 """The most hits that are tried, when the best ones are not this user's to see."""
 _RANK_OFFSET = 5
 """The constant of reciprocal rank fusion. The usual 60 suits long lists, and would flatten ours."""
+_MODES_WITHOUT_VECTORS = ("text_search", "sparse")
 
 
 def fuse(*rankings: Iterable[Key]) -> dict[Key, float]:
@@ -70,8 +73,10 @@ class OwnIndex:
     ) -> None:
         # A copy keeps the filters that it has now, in case the app gives it others for its next user.
         self._retriever = copy(retriever) if can_go_deeper(retriever) else retriever
-        self._postprocess, self._question, self.room = postprocess, question, room
-        self._ranking: list[NodeWithScore] | None = None
+        self._postprocess = postprocess
+        self._question = question
+        self.room = room
+        self._ranking: Nodes | None = None
 
     @property
     def runs_users_code(self) -> bool:
@@ -90,7 +95,7 @@ class OwnIndex:
         """
         if calls is AWAITING and can_go_deeper(self._retriever) and not self._retriever.object_map:
             self._question = copy(self._question)
-            await self._embed(calls, self._question)
+            await _DeepRetriever(calls, self._retriever).embed(self._question)
         return self._question
 
     async def candidates(self, calls: Calls, query: str, evidence: Sequence[NodeWithScore]) -> list[Candidate]:
@@ -99,139 +104,168 @@ class OwnIndex:
         They include the nodes that were retrieved at first, since a postprocessor may judge one node by the others.
         """
         retriever = self._retriever
-        sides: dict[str, int] = {}
-        if can_go_deeper(retriever):
-            if self._ranking is None:
-                self._question = copy(self._question)
-                await self._embed(calls, self._question)
-                self._ranking = await _rank(calls, retriever, self._question)
-            asked = self._reworded(query) if query else self._question
-            await self._embed(calls, asked)
-            rankings = [self._ranking, await _rank(calls, retriever, asked)] if query else [self._ranking]
-            hits = await _keyword_hits(calls, retriever, asked, [node for found in rankings for node in found])
-            sides = _neighbours_of(evidence)
-            neighbours = await _among(calls, retriever, asked, sides)
-            if retriever._vector_store_query_mode != "default":
-                hits, neighbours = (_scored_as_in(rankings[-1], nodes) for nodes in (hits, neighbours))
-            rankings.append(hits)
-            extra = [*self._ranking[: retriever.similarity_top_k], *neighbours]
-        else:
+        if not can_go_deeper(retriever):
             asked = self._reworded(query)
-            rankings, extra = [await calls.either(retriever.retrieve, retriever.aretrieve, asked)], []
-        scores = fuse(*([node.node_id for node in found] for found in rankings))
-        nodes = {node.node_id: node for found in (extra, *rankings) for node in found}
-        wanted = dict.fromkeys([*list(scores)[:_DEPTH], *(node.node_id for node in extra)])
-        allowed = [copy_of(nodes[node_id]) for node_id in wanted]
+            found = await calls.either(retriever.retrieve, retriever.aretrieve, asked)
+            return await self._shortlist(calls, asked, [found], unranked=[], sides={})
+
+        deep = _DeepRetriever(calls, retriever)
+        if self._ranking is None:
+            self._question = copy(self._question)
+            await deep.embed(self._question)
+            self._ranking = await deep.rank(self._question)
+        asked = self._reworded(query) if query else self._question
+        await deep.embed(asked)
+        rankings = [self._ranking]
+        if query:
+            rankings.append(await deep.rank(asked))
+
+        hits = await deep.keyword_hits(asked, at_hand=list(chain(*rankings)))
+        sides = _neighbours_of(evidence)
+        neighbours = await deep.among(asked, sides)
+        if deep.scales_its_scores:  # Those of a few chosen nodes would fool a user's cut-off.
+            hits = _scored_as_in(rankings[-1], hits)
+            neighbours = _scored_as_in(rankings[-1], neighbours)
+        retrieved = self._ranking[: retriever.similarity_top_k]
+        return await self._shortlist(calls, asked, [*rankings, hits], unranked=[*retrieved, *neighbours], sides=sides)
+
+    async def _shortlist(
+        self, calls: Calls, asked: QueryBundle, rankings: list[Nodes], *, unranked: Nodes, sides: dict[str, int]
+    ) -> list[Candidate]:
+        """The best of the rankings and all `unranked` nodes, as far as the postprocessors let them pass."""
+        scores = fuse(*map(_ids_of, rankings))
+        by_id = {node.node_id: node for node in chain(unranked, *rankings)}
+        wanted = dict.fromkeys([*list(scores)[:_DEPTH], *_ids_of(unranked)])
+        nodes = [copy_of(by_id[node_id]) for node_id in wanted]
         if self._postprocess:
-            allowed = await self._postprocess(calls, allowed, asked)
-        found = (Candidate(node, scores.get(node.node_id, 0.0), sides.get(node.node_id, 0)) for node in allowed)
+            nodes = await self._postprocess(calls, nodes, asked)
+        found = [Candidate(node, scores.get(node.node_id, 0.0), side=sides.get(node.node_id, 0)) for node in nodes]
         return sorted(found, key=lambda candidate: -candidate.score)
 
     def _reworded(self, query: str) -> QueryBundle:
         """A copy, since a subclass of the bundle may say who is asking."""
         asked = copy(self._question)
-        asked.query_str, asked.embedding, asked.custom_embedding_strs = query, None, None
+        asked.query_str = query
+        asked.embedding = None
+        asked.custom_embedding_strs = None
         return asked
 
-    async def _embed(self, calls: Calls, asked: QueryBundle) -> None:
-        retriever = self._retriever
-        is_missing = asked.embedding is None and asked.embedding_strs
-        if can_go_deeper(retriever) and is_missing and _needs_embedding(retriever):
-            model = retriever._embed_model
-            twins = model.get_agg_embedding_from_queries, model.aget_agg_embedding_from_queries
-            asked.embedding = await calls.either(*twins, asked.embedding_strs)
+
+def _ids_of(nodes: Nodes) -> list[str]:
+    return [node.node_id for node in nodes]
 
 
-def _scored_as_in(ranking: Sequence[NodeWithScore], nodes: Sequence[NodeWithScore]) -> list[NodeWithScore]:
-    """A hybrid search scales its scores to the nodes that it was asked about, which would fool a user's cut-off."""
+def _scored_as_in(ranking: Nodes, nodes: Nodes) -> Nodes:
+    """The nodes with the scores that they have in the ranking, or else with its lowest."""
     scores = {node.node_id: node.score or 0.0 for node in ranking}
     lowest = min(scores.values(), default=0.0)
     return [NodeWithScore(node=node.node, score=scores.get(node.node_id, lowest)) for node in nodes]
 
 
 def _neighbours_of(evidence: Sequence[NodeWithScore]) -> dict[str, int]:
-    sides = (NodeRelationship.PREVIOUS, -1), (NodeRelationship.NEXT, 1)
-    related = ((node.node.relationships.get(kind), side) for kind, side in sides for node in evidence)
-    return {info.node_id: side for info, side in related if info is not None and not isinstance(info, list)}
+    """The id of each neighbour, with its `Candidate.side`."""
+    sides = {}
+    for relationship, side in (NodeRelationship.PREVIOUS, -1), (NodeRelationship.NEXT, 1):
+        for node in evidence:
+            neighbour = node.node.relationships.get(relationship)
+            if neighbour is not None and not isinstance(neighbour, list):
+                sides[neighbour.node_id] = side
+    return sides
 
 
-# LlamaIndex has no public way to change a retriever's depth or ids, so the rest of this file uses its privates.
+@dataclass(frozen=True)
+class _DeepRetriever:
+    """Asks a retriever for more than its top nodes. LlamaIndex has no public way to, so this uses its privates."""
 
+    calls: Calls
+    retriever: VectorIndexRetriever
 
-def _needs_embedding(retriever: VectorIndexRetriever) -> bool:
-    return retriever._vector_store.is_embedding_query and retriever._vector_store_query_mode not in _WITHOUT_VECTORS
+    @property
+    def scales_its_scores(self) -> bool:
+        """Whether a node's score may depend on the other nodes that were searched, as in a hybrid search."""
+        return self.retriever._vector_store_query_mode != "default"
 
+    async def embed(self, asked: QueryBundle) -> None:
+        """Put the embedding into the bundle, if the retriever needs one and it is missing."""
+        mode = self.retriever._vector_store_query_mode
+        is_needed = self.retriever._vector_store.is_embedding_query and mode not in _MODES_WITHOUT_VECTORS
+        if is_needed and asked.embedding is None and asked.embedding_strs:
+            model = self.retriever._embed_model
+            asked.embedding = await self.calls.either(
+                model.get_agg_embedding_from_queries, model.aget_agg_embedding_from_queries, asked.embedding_strs
+            )
 
-_WITHOUT_VECTORS = ("text_search", "sparse")
+    async def rank(self, asked: QueryBundle, ids: Sequence[str] = ()) -> Nodes:
+        """A longer ranking than the retriever's own, of all its nodes or of these `ids`."""
+        depth = self.retriever.similarity_top_k + _DEPTH
+        twin = copy(self.retriever)
+        twin._similarity_top_k = depth
+        if twin._sparse_top_k:
+            twin._sparse_top_k = max(twin._sparse_top_k, depth)
+        if twin._hybrid_top_k:
+            twin._hybrid_top_k = max(twin._hybrid_top_k, depth)
+        if ids:
+            twin._node_ids = list(ids)
+        # Unlike `retrieve`, these run no nested retriever or query engine.
+        found = await self.calls.either(twin._retrieve, twin._aretrieve, asked)
+        return [each for each in found if self._may_give(each.node)]
 
+    async def among(self, asked: QueryBundle, ids: Collection[str]) -> Nodes:
+        """Those of the nodes that the retriever may give, in the order of `ids`."""
+        store = self.retriever._vector_store
+        if not _applies_ids_with_filters(store):
+            return []
+        own_ids = self.retriever._node_ids
+        allowed = set(ids).intersection(own_ids) if own_ids else set(ids)
+        allows_no_node = own_ids == [] and isinstance(store, SimpleVectorStore)
+        if not allowed or allows_no_node:
+            return []
+        found = {node.node_id: node for node in await self.rank(asked, sorted(allowed))}
+        return [found[node_id] for node_id in ids if node_id in found]
 
-async def _rank(
-    calls: Calls, retriever: VectorIndexRetriever, asked: QueryBundle, ids: Sequence[str] = ()
-) -> list[NodeWithScore]:
-    """What a copy of the retriever gives that goes further down its ranking, of all its nodes or of these `ids`."""
-    twin, depth = copy(retriever), retriever.similarity_top_k + _DEPTH
-    twin._similarity_top_k = depth
-    twin._sparse_top_k, twin._hybrid_top_k = (k and max(k, depth) for k in (twin._sparse_top_k, twin._hybrid_top_k))
-    twin._node_ids = list(ids) or retriever._node_ids
-    # Unlike `retrieve`, these run no nested retriever or query engine. A node that stands for one is left out.
-    found = await calls.either(twin._retrieve, twin._aretrieve, asked)
-    return [
-        each
-        for each in found
-        if not (isinstance(each.node, IndexNode) and (each.node.obj or each.node.index_id in retriever.object_map))
-        and (not retriever._doc_ids or each.node.ref_doc_id in retriever._doc_ids)
-    ]
+    async def keyword_hits(self, asked: QueryBundle, at_hand: Nodes) -> Nodes:
+        """The best nodes by keywords: of the whole index where its nodes are in this process, or else of `at_hand`."""
 
+        def search_corpus() -> list[str]:
+            keywords = self._keywords_of_index()
+            return keywords.best(asked.query_str, _KEYWORD_HITS) if keywords else []
 
-async def _among(
-    calls: Calls, retriever: VectorIndexRetriever, asked: QueryBundle, ids: Collection[str]
-) -> list[NodeWithScore]:
-    """Those of the nodes that the retriever may give, in the order of `ids`."""
-    store = retriever._vector_store
-    # These two are known to apply ids together with filters. Another store may apply them instead.
-    if not any(type(store).query is kind.query and type(store).aquery is kind.aquery for kind in _known_stores()):
-        return []
-    allowed = set(ids).intersection(retriever._node_ids) if retriever._node_ids else set(ids)
-    if not allowed or (retriever._node_ids == [] and isinstance(store, SimpleVectorStore)):
-        return []
-    found = {node.node_id: node for node in await _rank(calls, retriever, asked, sorted(allowed))}
-    return [found[node_id] for node_id in ids if node_id in found]
+        def search_at_hand() -> Nodes:
+            by_id = {node.node_id: node for node in at_hand}
+            keywords = NodeKeywords([node.node for node in by_id.values()])
+            return [by_id[node_id] for node_id in keywords.best(asked.query_str, _DEPTH)]
+
+        ids = await self.calls.either(search_corpus, lambda: run_in_thread(search_corpus))
+        hits = await self.among(asked, ids[:_DEPTH])
+        if len(hits) < _DEPTH // 2:
+            hits += await self.among(asked, ids[_DEPTH:])
+        return hits or await self.calls.compute(search_at_hand)
+
+    def _may_give(self, node: BaseNode) -> bool:
+        if isinstance(node, IndexNode) and (node.obj or node.index_id in self.retriever.object_map):
+            return False  # It stands for a nested retriever or query engine.
+        return not self.retriever._doc_ids or node.ref_doc_id in self.retriever._doc_ids
+
+    def _keywords_of_index(self) -> NodeKeywords | None:
+        index = self.retriever._index
+        store = self.retriever._vector_store
+        if not isinstance(store, tuple(_known_stores())):
+            return None
+        if store.stores_text and not index._store_nodes_override:
+            return _keywords_of_embedded_qdrant(store)
+        ids = index.index_struct.nodes_dict
+        state = len(ids), next(reversed(ids), None)
+        return keywords_of_corpus(index, state, lambda: index.docstore.get_nodes(list(ids.values()), raise_error=False))
 
 
 def _known_stores() -> list[Any]:
     qdrant = sys.modules.get("llama_index.vector_stores.qdrant")
-    return [SimpleVectorStore, *([qdrant.QdrantVectorStore] if qdrant else [])]
+    return [SimpleVectorStore, qdrant.QdrantVectorStore] if qdrant else [SimpleVectorStore]
 
 
-async def _keyword_hits(
-    calls: Calls, retriever: VectorIndexRetriever, asked: QueryBundle, at_hand: Sequence[NodeWithScore]
-) -> list[NodeWithScore]:
-    """The best nodes by keywords: of the whole index where its nodes are in this process, or else of `at_hand`."""
-
-    def search_corpus() -> list[str]:
-        keywords = _keywords_of(retriever)
-        return keywords.best(asked.query_str, _KEYWORD_HITS) if keywords else []
-
-    ids = await calls.either(search_corpus, lambda: run_in_thread(search_corpus))
-    hits = await _among(calls, retriever, asked, ids[:_DEPTH])
-    if len(hits) < _DEPTH // 2:
-        hits += await _among(calls, retriever, asked, ids[_DEPTH:])
-    if hits:
-        return hits
-    nodes = {node.node_id: node for node in at_hand}
-    best = await calls.compute(lambda: NodeKeywords([n.node for n in nodes.values()]).best(asked.query_str, _DEPTH))
-    return [nodes[node_id] for node_id in best]
-
-
-def _keywords_of(retriever: VectorIndexRetriever) -> NodeKeywords | None:
-    index, store = retriever._index, retriever._vector_store
-    if not isinstance(store, tuple(_known_stores())):
-        return None
-    if not store.stores_text or index._store_nodes_override:
-        ids = index.index_struct.nodes_dict
-        state = len(ids), next(reversed(ids), None)
-        return keywords_of_corpus(index, state, lambda: index.docstore.get_nodes(list(ids.values()), False))
-    return _keywords_of_embedded_qdrant(store)
+def _applies_ids_with_filters(store: Any) -> bool:
+    """The known stores do. Another, or a subclass with its own query, may apply the ids instead of the filters."""
+    return any(type(store).query is known.query and type(store).aquery is known.aquery for known in _known_stores())
 
 
 def _keywords_of_embedded_qdrant(store: Any) -> NodeKeywords | None:
