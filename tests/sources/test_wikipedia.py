@@ -128,8 +128,9 @@ def test_no_token_in_a_repr_or_pickle(call):
 def test_the_default_grader_answers_from_the_wiki(api, call):
     corrector = CorrectivePostprocessor(fallback=wiki(api))
     correction = call(corrector, "correct", "What is tahini made of?", nodes("Our vans run on electricity."))
-    assert correction.final_verdict == "correct" and "sesame seeds" in correction.nodes[0].text
-    assert correction.nodes[0].metadata["crag"]["origin"] == "wikipedia"
+    own, page, *_ = correction.nodes
+    assert correction.final_verdict == "correct" and "sesame seeds" in page.text
+    assert [each.metadata["crag"]["origin"] for each in (own, page)] == ["local", "wikipedia"]
 
 
 def test_the_language_chooses_the_wikipedia():
