@@ -1,7 +1,6 @@
 """Using corrections with other parts of LlamaIndex: tools for agents, and citations."""
 
 import re
-from itertools import groupby
 from typing import Any
 
 from llama_index.core.base.base_query_engine import BaseQueryEngine
@@ -91,15 +90,20 @@ def cited_spans(source: NodeWithScore, original: BaseNode | str) -> list[Span]:
         for found in _CHARACTER.finditer(text, start, end)
         if found[1]
     ]
-    quote = "".join(_AS_WRITTEN.get(char, char) for char in _CHARACTER.findall(_LABEL.sub("", text_of(source))))
-    at = "".join(_AS_WRITTEN.get(found[1], found[1]) for _, found in kept).find(quote)
+    unlabelled = _LABEL.sub("", text_of(source))
+    quote = "".join(_AS_WRITTEN.get(char, char) for char in _CHARACTER.findall(unlabelled))
+    kept_text = "".join(_AS_WRITTEN.get(found[1], found[1]) for _, found in kept)
+    at = kept_text.find(quote)
     if at < 0:
         raise ValueError(
             "The source's text is not at its spans in this original. Pass the text that was corrected (after a "
             "MetadataReplacementPostProcessor, the window), and leave the engine's metadata_mode at NONE."
         )
-    strips = (list(group) for _, group in groupby(kept[at : at + len(quote)], key=lambda place: place[0]))
-    return [(places[0][1].start(), places[-1][1].end()) for places in strips]
+    cited: dict[int, Span] = {}
+    for strip, found in kept[at : at + len(quote)]:
+        start, _ = cited.get(strip, found.span())
+        cited[strip] = start, found.end()
+    return list(cited.values())
 
 
 class _NoticeAddingEngine(BaseQueryEngine):
@@ -115,7 +119,9 @@ class _NoticeAddingEngine(BaseQueryEngine):
 
     async def _aquery(self, query_bundle: QueryBundle) -> RESPONSE_TYPE:
         response = await self._engine.aquery(query_bundle)
-        return _with_notice(await response.get_response() if isinstance(response, AsyncStreamingResponse) else response)
+        if isinstance(response, AsyncStreamingResponse):
+            response = await response.get_response()
+        return _with_notice(response)
 
 
 def _with_notice(response: RESPONSE_TYPE) -> RESPONSE_TYPE:

@@ -5,11 +5,13 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import UTC, datetime, timedelta
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from llama_index.core.schema import NodeWithScore
+from pydantic import Field, InstanceOf
 
 from llama_index_crag.runtime.nodes import title_of
+from llama_index_crag.runtime.options import checked
 from llama_index_crag.text.clean import one_line
 from llama_index_crag.text.dates import read_date
 
@@ -19,73 +21,49 @@ _MAX_WARNINGS = 5
 _LONGEST_VERSION = 40
 _LABEL = re.compile(r"(?:version|ver|v|revision|rev|release|edition|issue|r)(?:[\s._:#-]+|(?=\d))")
 _EARLY = ("dev", "draft", "alpha", "beta", "pre", "preview", "rc")
-_END = (1, 0, "")
 
+_Age = Annotated[timedelta, Field(gt=timedelta(0), le=timedelta(days=_MAX_DAYS))]
+_Days = Annotated[float, Field(gt=0, le=_MAX_DAYS)]
+_MetadataKey = Annotated[str, Field(min_length=1)]
 _VersionPart = tuple[int, int, str]
+# The kinds of a version's parts, in the order that makes 2rc1 < 2 < 2b < 2.1.
+_PRE_RELEASE, _END, _LETTERS, _NUMBER = range(4)
 
 
+@checked
 @dataclass(frozen=True)
 class Freshness:
     """When a node is out of date, and what to do if only such nodes answer.
 
     A node is *stale* if it is too old, or if a later version of its document has replaced it. A stale node never makes
     the verdict Correct. Its grade's `stale` holds the reason, such as "dated 2024-03-01, older than 90 days".
-
-    - If a fresh node answers, the verdict is Correct, and the stale nodes are left out.
-    - If only a stale node answers, the verdict is Ambiguous and `Correction.stale` is true. `source` is searched
-      instead of the fallback, and a fresh Correct result becomes the evidence. Otherwise `on_failure` decides.
-    - If no node answers, the fallback is searched as usual.
-    - If the request seeks no fact, as a summary does, the nodes pass on whether they are stale or not.
+    If only a stale node answers, `Correction.stale` is true, and `source` is searched instead of the fallback.
 
     Args:
-        max_age: The greatest age of a fresh node, as a `timedelta` or a number of days. Give this, `version_key` or
-            both.
+        max_age: The greatest age of a fresh node, as a `timedelta` or in days. Give this, `version_key` or both.
         date_key: The metadata key of a node's date. `SimpleDirectoryReader` writes `last_modified_date`, but copying a
             file can renew that date.
         version_key: The metadata key of a node's version. Only the highest version of each document is fresh.
         document_key: The metadata key that names a node's document. By default that is its title, or else its
             `file_name`. Set it if the versions are in different files, such as `menu_v1.pdf` and `menu_v2.pdf`.
-        latest: The current version of each document, as a mapping or a function of the document's name. Without it, an
-            old version is noticed only if a later one is among the retrieved nodes. The function runs on the query's
-            own thread or event loop, so keep it quick. If it raises, that document's nodes are stale.
-        source: Where to search when only stale nodes answer, as a `Source`, a retriever or a function. Its results need
-            no date. One that has a date, under `date_key` or `published_date`, must not be too old.
+        latest: The current version of each document, as a mapping or a quick function of the document's name. Without
+            it, an old version is noticed only if a later one is among the retrieved nodes.
+        source: Where to search when only stale nodes answer, as a `Source`, a retriever or a function.
         on_failure: What to do if `source` finds no answer, or there is none. `"refuse"` refuses. `"answer"` gives the
             generator the stale text with the reason, and `CorrectiveQueryEngine` appends the reason to the answer.
-        undated: Whether a node is `"fresh"` or `"stale"` if it lacks the date or the version, or if its date cannot be
-            read.
+        undated: Whether a node without a readable date, or without a version, is `"fresh"` or `"stale"`.
         day_first: Whether 01/02/2024 is in February. With None, such a date is stale if either reading is.
         clock: A function that gives the current time, as a `datetime` or in seconds since 1970.
-
-    **Dates** may be written in any of these ways:
-
-    | Form | Examples |
-    |---|---|
-    | Python objects | a `datetime` or a `date` |
-    | ISO 8601 | `2024-03-03`, `2024-03-03T12:00:00Z`, `2024-03-03 12:00`, `20240303` |
-    | Mail and feeds | `Sun, 03 Mar 2024 12:00:00 GMT` |
-    | English words | `March 3rd, 2024`, `3 Mar 2024`, `03-MAR-24` |
-    | Numbers with separators | `25.03.2024`, `3/25/24`, `2024/3/25`, `2024年3月25日` |
-    | Time since 1970, as a number or a string | `1709467200`, or the same in milli-, micro- or nanoseconds |
-    | PDF, EXIF and Excel | `D:20240303130000+01'00'`, `2024:03:03 12:00:00`, `45354` |
-    | A month or a year | `2024-03`, `Mar 2024`, `2024` |
-
-    A time is read as UTC if it has no zone, or an abbreviation other than those of the US and Central Europe. A day
-    without a time counts from its end, and a date in the future is fresh. A month or a year is stale if its first day
-    is, and the reason then says "possibly older". An ambiguous or unreadable date adds a warning to the `Correction`.
-    Month names in other languages than English are unreadable.
-
-    **Versions** are compared as people read them: `1.10` follows `1.9`, `v10` follows `2`, `Rev AA` follows `Rev Z`,
-    and `2.0` follows `2.0rc1`. Store them as strings, because the number `1.10` equals `1.1`. Letters are not compared
-    with numbers, and a word such as `final` has no order. Such a version is stale only if `latest` gives another.
     """
 
-    max_age: timedelta | float | None = None
+    max_age: _Age | _Days | None = None
     _: KW_ONLY
-    date_key: str = "date"
-    version_key: str | None = None
-    document_key: str | None = None
-    latest: Mapping[Any, object] | Callable[[Any], object] | None = field(default=None, repr=False, hash=False)
+    date_key: _MetadataKey = "date"
+    version_key: _MetadataKey | None = None
+    document_key: _MetadataKey | None = None
+    latest: InstanceOf[Mapping[Any, object]] | Callable[[Any], object] | None = field(
+        default=None, repr=False, hash=False
+    )
     source: Any = field(default=None, repr=False, hash=False)
     on_failure: Literal["refuse", "answer"] = "refuse"
     undated: Literal["fresh", "stale"] = "fresh"
@@ -93,25 +71,12 @@ class Freshness:
     clock: Callable[[], float | datetime] = field(default=time.time, repr=False)
 
     def __post_init__(self) -> None:
-        if self.max_age is not None:
-            object.__setattr__(self, "max_age", _check_age(self.max_age))
-        elif self.version_key is None:
+        if self.max_age is None and self.version_key is None:
             raise ValueError("Freshness needs max_age, version_key or both; without them no node could be stale.")
-        for name in ("date_key", "version_key", "document_key"):
-            key = getattr(self, name)
-            if not (isinstance(key, str) and key) and (key is not None or name == "date_key"):
-                raise ValueError(f"{name} must be the name of a metadata key; got {key!r}.")
         if self.version_key is None and (self.latest is not None or self.document_key is not None):
             raise ValueError("latest and document_key compare versions: name the metadata key in version_key too.")
-        if not (self.latest is None or isinstance(self.latest, Mapping) or callable(self.latest)):
-            raise TypeError("latest must be a mapping or a function from a document to its current version.")
-        for name, choices in (("on_failure", ("refuse", "answer")), ("undated", ("fresh", "stale"))):
-            if getattr(self, name) not in choices:
-                raise ValueError(f"{name} must be {choices[0]!r} or {choices[1]!r}; got {getattr(self, name)!r}.")
-        if not isinstance(self.day_first, bool | None):
-            raise ValueError(f"day_first must be True, False or None; got {self.day_first!r}.")
-        if not callable(self.clock):
-            raise TypeError("clock must be a function that gives the time now, such as time.time.")
+        if isinstance(self.max_age, int | float):
+            object.__setattr__(self, "max_age", timedelta(days=self.max_age))
 
     def assess(self, nodes: Sequence[NodeWithScore], *, checked: bool = False) -> list[str]:
         """Return, for each node, the reason why it is stale, or "" if it is fresh. The reason can be shown to a user.
@@ -121,9 +86,11 @@ class Freshness:
             checked: Whether the nodes are results of a search. Those without a date are then fresh, and
                 `published_date` counts as a date.
         """
-        needed = self.undated == "stale" and not checked
-        pairs = zip(self._too_old(nodes, checked, needed), self._superseded(nodes, needed), strict=True)
-        return ["; ".join(filter(None, reasons)) for reasons in pairs]
+        is_required = self.undated == "stale" and not checked
+        date_keys = [self.date_key, _PUBLISHED] if checked else [self.date_key]
+        too_old = self._too_old(nodes, date_keys, is_required)
+        superseded = self._superseded(nodes, is_required)
+        return ["; ".join(filter(None, reasons)) for reasons in zip(too_old, superseded, strict=True)]
 
     def unread(self, nodes: Sequence[NodeWithScore]) -> list[str]:
         """Return up to five warnings about dates and versions that are unreadable or ambiguous."""
@@ -147,18 +114,17 @@ class Freshness:
                 doubts.append(f"{named} has no order, so it is not compared. Number it, or set Freshness(latest=...).")
         return doubts
 
-    def _too_old(self, nodes: Sequence[NodeWithScore], checked: bool, needed: bool) -> list[str]:
+    def _too_old(self, nodes: Sequence[NodeWithScore], date_keys: Sequence[str], is_required: bool) -> list[str]:
         if not isinstance(self.max_age, timedelta):
             return [""] * len(nodes)
         now = self.clock()
         now = now.replace(tzinfo=now.tzinfo or UTC) if isinstance(now, datetime) else datetime.fromtimestamp(now, UTC)
-        keys = (self.date_key, _PUBLISHED) if checked else (self.date_key,)
         reasons = []
         for node in nodes:
-            dates = (read_date(node.node.metadata.get(key), self.day_first) for key in keys)
+            dates = (read_date(node.node.metadata.get(key), self.day_first) for key in date_keys)
             dated = next(filter(None, dates), None)
             if dated is None:
-                reasons.append("no readable date" if needed else "")
+                reasons.append("no readable date" if is_required else "")
             elif now - dated.earliest <= self.max_age:
                 reasons.append("")
             else:
@@ -166,13 +132,14 @@ class Freshness:
                 reasons.append(f"dated {dated.shown}, {hedge}older than {_word_age(self.max_age)}")
         return reasons
 
-    def _superseded(self, nodes: Sequence[NodeWithScore], needed: bool) -> list[str]:
+    def _superseded(self, nodes: Sequence[NodeWithScore], is_required: bool) -> list[str]:
         if self.version_key is None:
             return [""] * len(nodes)
-        reasons = ["" if self._version(node) or not needed else "no version" for node in nodes]
+        reasons = ["no version" if is_required and not self._version(node) else "" for node in nodes]
         documents: dict[str, list[int]] = {}
         for at, node in enumerate(nodes):
-            if self._version(node) and (document := self._document(node)) is not None:
+            document = self._document(node) if self._version(node) else None
+            if document is not None:
                 documents.setdefault(str(document).casefold(), []).append(at)
         for places in documents.values():
             found = [self._version(nodes[at]) for at in places]
@@ -224,11 +191,14 @@ def version_rank(version: str) -> tuple[_VersionPart, ...] | None:
     parts: list[_VersionPart] = []
     for token in [*re.findall(r"\d+|[^\W\d_]+", text), ""]:
         if token.isdecimal():
-            parts.append((3, int(token), ""))
+            parts.append((_NUMBER, int(token), ""))
             continue
-        while len(parts) > 1 and parts[-1] == (3, 0, ""):
+        while len(parts) > 1 and parts[-1] == (_NUMBER, 0, ""):  # 2.0 equals 2.
             parts.pop()
-        parts.append((0, _EARLY.index(token), "") if token in _EARLY else (2, len(token), token) if token else _END)
+        if token in _EARLY:
+            parts.append((_PRE_RELEASE, _EARLY.index(token), ""))
+        else:
+            parts.append((_LETTERS if token else _END, len(token), token))
     return tuple(parts)
 
 
@@ -251,13 +221,6 @@ def _compare_versions(found: list[str], current: str) -> list[str]:
         return "" if ranks[best] == ranks[version] else f"version {version}, superseded by {best}"
 
     return [reason(version) for version in found]
-
-
-def _check_age(given: object) -> timedelta:
-    days = given / timedelta(days=1) if isinstance(given, timedelta) else given
-    if isinstance(days, bool) or not isinstance(days, int | float) or not 0 < days <= _MAX_DAYS:
-        raise ValueError(f"max_age must be a positive timedelta or number of days, up to {_MAX_DAYS:,}; got {given!r}.")
-    return given if isinstance(given, timedelta) else timedelta(days=days)
 
 
 def _word_age(age: timedelta) -> str:

@@ -1,6 +1,6 @@
 """Whether a question names the very thing that a node is about, rather than one with a similar name.
 
-This serves `Policy(must_name=...)`, whose docstring gives the rules with examples.
+This serves `Policy(must_name=...)`. Its rules know English, and in doubt they reject the node.
 """
 
 import re
@@ -34,25 +34,31 @@ def misnamed(question: str, nodes: Sequence[NodeWithScore], keys: Sequence[str])
 
     A list holds alternative names. A node without the key is about no one thing, and passes.
     """
-    asked, wrong = _words_of(question), [""] * len(nodes)
+    asked = _words_of(question)
+    wrong = [""] * len(nodes)
     for key in keys:
         names = [_names_in(node.node.metadata.get(key)) for node in nodes]
         spans = [[span for name in own for span in _find_name(asked, name)] for own in names]
-        every = {span for own in spans for span in own}
-        longest_from, longest_to = dict(sorted(every)), {end: start for start, end in sorted(every, reverse=True)}
+        longest = _longest_spans({span for own in spans for span in own})
         for place, node in enumerate(nodes):
-            whole = [
-                (start, end) for start, end in spans[place] if (longest_to[end], longest_from[start]) == (start, end)
-            ]
+            whole = longest.intersection(spans[place])
             known = set(content_words(text_of(node))) if whole else set()
             if names[place] and not any(_stands_alone(asked, start, end, known) for start, end in whole):
                 wrong[place] = wrong[place] or names[place][0]
     return wrong
 
 
+def _longest_spans(spans: set[Span]) -> set[Span]:
+    """Those that no other span goes beyond from the same start, or up to the same end."""
+    last_end = dict(sorted(spans))
+    first_start = {end: start for start, end in sorted(spans, reverse=True)}
+    return {(start, end) for start, end in spans if last_end[start] == end and first_start[end] == start}
+
+
 def _names_in(value: object) -> list[str]:
     values = value if isinstance(value, list | tuple) else [value]
-    return [name for item in values if item is not None and (name := " ".join(str(item).split())[:_LONGEST_NAME])]
+    names = (" ".join(str(item).split()) for item in values if item is not None)
+    return [name[:_LONGEST_NAME] for name in names if name]
 
 
 def _words_of(text: str) -> list[_Word]:

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 import regex
+from pydantic import SkipValidation
 
-from llama_index_crag.runtime.options import check_type
+from llama_index_crag.runtime.options import checked
 from llama_index_crag.runtime.secrets import KEY_SHAPE
 from llama_index_crag.text.clean import without_invisible
 from llama_index_crag.text.words import STOP_WORDS, Span, content_words, word_set
@@ -18,33 +19,20 @@ from llama_index_crag.text.words import STOP_WORDS, Span, content_words, word_se
 _log = logging.getLogger("llama_index_crag")
 
 
+@checked
 @dataclass(frozen=True)
 class Privacy:
     """What is removed from a search query before it goes to a third party, such as Tavily or Wikipedia.
 
-    **Your documents' words stay with you.** A query loses each word that your documents or a chat's earlier answers
-    hold, unless the user typed it or it came from a third party alone. So a follow-up about "that company" is searched
-    without the name that a confidential note revealed.
-
-    **The user's own words are redacted** by patterns. Years, ranges, dates, prices, versions, ISBNs and part numbers
-    stay. So do names, addresses and diagnoses, since a search needs them as often as not, and only you can tell:
-    catch them with `patterns` or `hook`.
-
-    If nothing searchable is left, nothing is sent. Each entry of `Correction.hops` holds the query as it was sent. What
-    goes to your own retrievers, to the grader and to the generator is left as it is.
-
-    No key appears in this package's reprs, JSON, pickles, logs, errors or records, even if a server echoes it.
-    LlamaIndex's own objects make no such promise. Its `OpenAI` shows the key in its repr, and its spans and callback
-    events hold the server's raw reply.
+    A query loses the words that only your documents gave, and the personal details and secrets that the user typed.
+    Names, addresses and diagnoses that the user typed stay: catch them with `patterns` or `hook`. What goes to your own
+    retrievers, to the grader and to the generator is left as it is.
 
     Args:
-        redact: Whether to remove e-mail addresses, phone numbers, card numbers and IBANs whose checksum is right,
-            identity and account numbers, labelled secrets such as passwords and PINs, and tokens that look like keys,
-            including UUIDs and hashes.
+        redact: Whether to remove e-mail addresses, phone, card, account and identity numbers, passwords and keys.
         patterns: Regular expressions whose matches are removed too, even with `redact=False`.
-        hook: A function that gets the redacted query, and returns the one to send, or None to send nothing. If it
-            raises, or returns anything else, nothing is sent. Its result is not redacted again. It cannot be async, so
-            keep it quick.
+        hook: A quick sync function that gets the redacted query, and returns the one to send, which is not redacted
+            again. If it returns None or raises, nothing is sent.
         follow_up: Whether text from your own documents and retrievers may shape a query to a third party, as in a
             chat's follow-up or a second hop. By default that text never leaves for a search.
 
@@ -56,14 +44,12 @@ class Privacy:
 
     redact: bool = True
     # Both may hold the very names that are to stay private.
-    patterns: Sequence[str | re.Pattern[str]] = field(default=(), repr=False)
+    patterns: SkipValidation[Sequence[str | re.Pattern[str]]] = field(default=(), repr=False)
     hook: Callable[[str], str | None] | None = field(default=None, repr=False)
     follow_up: bool = False
 
     def __post_init__(self) -> None:
-        check_type("redact", self.redact, bool, "True or False")
-        check_type("follow_up", self.follow_up, bool, "True or False")
-        if self.hook is not None and (not callable(self.hook) or inspect.iscoroutinefunction(self.hook)):
+        if inspect.iscoroutinefunction(self.hook):
             raise TypeError("hook must be a plain function, not an async one, from a query to a query or None.")
         listed = (self.patterns,) if isinstance(self.patterns, str | re.Pattern) else self.patterns
         object.__setattr__(self, "patterns", tuple(_compile_pattern(at, pattern) for at, pattern in enumerate(listed)))
@@ -101,11 +87,13 @@ class Privacy:
             spans += _personal_spans(text)
         if not spans:
             return text
-        parts, at = [], 0
+        parts = []
+        at = 0
         for start, end in sorted(spans):
             parts.append(text[at:start])
             at = max(at, end)
-        return " ".join(" ".join([*parts, text[at:]]).split())
+        parts.append(text[at:])
+        return " ".join(" ".join(parts).split())
 
 
 def without_private_words(query: str, public: Sequence[str], private: Sequence[str]) -> str:
@@ -122,11 +110,12 @@ def without_private_words(query: str, public: Sequence[str], private: Sequence[s
     return " ".join(_SPOKEN_WORD.sub(lambda word: "" if word[0] in hidden else word[0], query).split())
 
 
-def _compile_pattern(place: int, pattern: object) -> re.Pattern[str]:
+def _compile_pattern(place: int, pattern: str | re.Pattern[str]) -> re.Pattern[str]:
+    """Its errors do not show the pattern, which may hold a private name."""
     if not isinstance(pattern.pattern if isinstance(pattern, re.Pattern) else pattern, str):
         raise TypeError(f"patterns[{place}] must be a regular expression over text; got {type(pattern).__name__}.")
     try:
-        return pattern if isinstance(pattern, re.Pattern) else re.compile(str(pattern))
+        return re.compile(pattern)
     except re.error as error:
         raise ValueError(f"patterns[{place}] is no regular expression ({error}); use re.escape for text.") from None
 
@@ -204,14 +193,13 @@ def _personal_spans(text: str) -> list[Span]:
     """
     text = _NOT_ASCII.sub(lambda char: _fold_character(char[0]), text)
     spans = [hit.span() for pattern in (_EMAIL, KEY_SHAPE) for hit in pattern.finditer(text)]
-    spans += (
-        hit.span("it") for pattern in (_ANNOUNCED_PHONE, _LOGIN, _PASSWORD_FLAG) for hit in pattern.finditer(text)
-    )
+    for pattern in (_ANNOUNCED_PHONE, _LOGIN, _PASSWORD_FLAG):
+        spans += (hit.span("it") for hit in pattern.finditer(text))
     spans += (hit.span("it") for hit in _LABELLED_KEY.finditer(text) if _is_labelled_key(hit))
     spans += (hit.span("it") for hit in _LABELLED_NUMBER.finditer(text) if _is_labelled_number(hit))
     spans += (hit.span() for hit in _LONG.finditer(text) if _is_random(hit[0]))
     numbers = (hit.span() for pattern in (_PHONE, _UNLABELLED) for hit in pattern.finditer(text))
-    spans += (span for span in numbers if not _CATALOGUE_LABEL.search(text, max(span[0] - 24, 0), span[0]))
+    spans += ((start, end) for start, end in numbers if not _CATALOGUE_LABEL.search(text, max(start - 24, 0), start))
     return [*spans, *_card_spans(text), *_iban_spans(text)]
 
 
@@ -242,7 +230,9 @@ def _card_spans(text: str) -> Iterator[Span]:
     for run in _DIGITS.finditer(text):
         groups = list(_GROUP.finditer(text, *run.span()))
         for at, first in enumerate(groups):
-            if len(first[0]) != 4 and (len(first[0]) < 13 or (at and text[first.start() - 1] == ".")):
+            is_a_fraction = at > 0 and text[first.start() - 1] == "."
+            may_open_a_card = len(first[0]) == 4 or (len(first[0]) >= 13 and not is_a_fraction)
+            if not may_open_a_card:
                 continue
             parts: list[str] = []
             for group in groups[at : at + 5]:
@@ -258,9 +248,11 @@ def _is_card(parts: list[str]) -> bool:
     # Thirteen digits are a bar code or an ISBN, but for old Visa cards.
     if not 13 <= len(digits) <= 19 or digits[0] not in ("4" if len(digits) == 13 else "23456"):
         return False
-    if all(len(part) == 4 and part[:2] in ("19", "20") for part in parts):
+    if all(len(part) == 4 and part[:2] in ("19", "20") for part in parts):  # A list of years.
         return False
-    return sum(sum(divmod(int(digit) * (1 + at % 2), 10)) for at, digit in enumerate(reversed(digits))) % 10 == 0
+    # Luhn's checksum doubles every second digit from the right, and adds up the digits of the results.
+    weighted = (int(digit) * (1 + at % 2) for at, digit in enumerate(reversed(digits)))
+    return sum(value // 10 + value % 10 for value in weighted) % 10 == 0
 
 
 def _iban_spans(text: str) -> Iterator[Span]:
@@ -271,7 +263,8 @@ def _iban_spans(text: str) -> Iterator[Span]:
             code = re.sub("[ -]", "", text[hit.start() : end])
             if len(code) < 15 or sum(map(str.isdigit, code)) < 8:
                 break
-            if int("".join(str(int(char, 36)) for char in code[4:] + code[:4])) % 97 == 1:
+            as_digits = "".join(str(int(char, 36)) for char in code[4:] + code[:4])
+            if int(as_digits) % 97 == 1:  # The checksum of ISO 13616.
                 yield hit.start(), end
                 break
 
@@ -284,6 +277,8 @@ def _is_random(token: str) -> bool:
         runs = _RUN.findall(part)
         changes = sum(a.isdigit() != b.isdigit() for a, b in pairwise(runs))
         mixed = not part.isupper() and not part.islower()
-        if len(part) >= (16 if mixed else 24) and len(part) < 3 * len(runs) and (mixed or changes >= 6):
+        is_long = len(part) >= (16 if mixed else 24)
+        has_short_runs = len(part) < 3 * len(runs)
+        if is_long and has_short_runs and (mixed or changes >= 6):
             return True
     return False

@@ -11,9 +11,11 @@ from dataclasses import asdict, dataclass
 from email.utils import parsedate_to_datetime
 from typing import Any, Literal, TypeVar
 
+from pydantic import NonNegativeInt
+
 from llama_index_crag.errors import SearchError
 from llama_index_crag.runtime.calls import Calls, started_threads
-from llama_index_crag.runtime.options import check_count
+from llama_index_crag.runtime.options import checked
 from llama_index_crag.runtime.scope import Spending, setting, spend, time_left
 from llama_index_crag.runtime.secrets import describe_error
 from llama_index_crag.sources.base import Source
@@ -33,7 +35,6 @@ _DAY = 86_400
 _PARTS = 1000
 """Counts are kept in thousandths, as a search may cost part of a credit."""
 
-_BAD_REQUEST = 400, 413, 414, 422
 MAX_HUNG_THREADS = 32
 _hung: dict[Future[Any], tuple[int, int]] = {}
 """Work that has outlived its search, with the ids of its process and its source."""
@@ -51,13 +52,12 @@ class BlockedError(SearchError):
         self.by = by
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
 class Budget:
     """What a source may spend in one day, which ends at midnight UTC. Pass it as `Guard(budget=...)`.
 
-    It is counted for each source name. A search is charged once, before it is sent, and stays charged if it fails.
-    Retries and cache hits cost nothing. Once a limit is reached, or while the store is down, the source is not
-    searched, and the correction goes on without it. Requests without a tenant count as one tenant.
+    Give at least one limit. Each source name has its own count, and requests without a tenant count as one tenant.
 
     Attributes:
         tenant_searches: The most searches a day for each tenant.
@@ -65,22 +65,17 @@ class Budget:
         searches: The most searches a day for all tenants together.
         credits: The most credits a day for all tenants together. A search is charged the source's `cost`, which is 1
             except for Tavily's advanced search and extracted pages.
-
-    Raises:
-        ValueError: No limit is given, or one is negative.
     """
 
     # The tenant's come first, so that a tenant who is denied never holds a part of the overall budget.
-    tenant_searches: int | None = None
-    tenant_credits: int | None = None
-    searches: int | None = None
-    credits: int | None = None
+    tenant_searches: NonNegativeInt | None = None
+    tenant_credits: NonNegativeInt | None = None
+    searches: NonNegativeInt | None = None
+    credits: NonNegativeInt | None = None
 
     def __post_init__(self) -> None:
         if not self._limits():
             raise ValueError("A Budget needs a limit, such as Budget(searches=1000) or Budget(tenant_credits=50).")
-        for name, limit in self._limits().items():
-            check_count(name, limit, 0)
 
     def reserve(self, store: Store, source: str, tenant: str | None, cost: float, now: float) -> int:
         """Take one search from every limit, or from none. Returns how many more the tightest allows."""
@@ -88,9 +83,10 @@ class Budget:
         left = []
         try:
             for name, limit in self._limits().items():
-                key = f"budget:v1:{int(now // _DAY)}:{name}:{digest(source, tenant if 'tenant' in name else None)}"
+                whose = digest(source, tenant if "tenant" in name else None)
+                key = f"budget:v1:{int(now // _DAY)}:{name}:{whose}"
                 amount = math.ceil(round(cost * _PARTS, 6)) if "credits" in name else _PARTS
-                spent = store.increment(key, amount, 2 * _DAY, limit * _PARTS)
+                spent = store.increment(key, amount, ttl=2 * _DAY, limit=limit * _PARTS)
                 if spent is None:
                     raise BlockedError(
                         f"The daily budget of {source} is spent: Budget({name}={limit}). It renews at midnight UTC."
@@ -100,7 +96,7 @@ class Budget:
         except (BlockedError, StoreError):
             with suppress(StoreError):
                 for key, amount in taken:
-                    store.increment(key, -amount, 2 * _DAY)
+                    store.increment(key, -amount, ttl=2 * _DAY)
             raise
         return min(left)
 
@@ -150,15 +146,16 @@ class Allowance:
 
     def __init__(self, name: str, timeout: float) -> None:
         left = time_left()
-        self._name, self._timeout = name, timeout
-        self.shortened = left is not None and left < timeout
+        self._name = name
+        self._timeout = timeout
+        self._is_shortened = left is not None and left < timeout
         self._ends = time.monotonic() + (timeout if left is None else min(left, timeout))
 
     def left(self) -> float:
         return self._ends - time.monotonic()
 
     def timeout_error(self) -> SearchError:
-        if self.shortened:
+        if self._is_shortened:
             return CutShortError(f"{self._name} had not answered by the correction's deadline.", transient=True)
         return SearchError(f"{self._name} did not answer within timeout={self._timeout:g} seconds.", transient=True)
 
@@ -169,7 +166,7 @@ def refuse_if_hung(source: Source) -> None:
         raise BlockedError(
             f"{source.name} is not searched until one of its {MAX_HUNG_THREADS} hung searches ends. "
             "Give its client a timeout.",
-            "breaker",
+            by="breaker",
         )
 
 
@@ -211,7 +208,8 @@ async def fetch_with_retries(
             return outcome
         if outcome.transient and allowance.left() < _SLACK:
             break
-        wait = max(outcome.retry_after or 0, 0) + backoff * 2 ** min(made - 1, 10) * random.uniform(0.5, 1)
+        longest_backoff = backoff * 2 ** min(made - 1, 10)
+        wait = max(outcome.retry_after or 0, 0) + longest_backoff * random.uniform(0.5, 1)
         if not outcome.transient or made >= attempts or wait >= allowance.left():
             raise outcome
         await calls.sleep(wait)
@@ -220,15 +218,17 @@ async def fetch_with_retries(
 
 def http_failure(message: str, status: int, headers: Mapping[str, str]) -> SearchError:
     """The error for an HTTP reply, which says whether another attempt may succeed, and when."""
-    transient, bad = status in (408, 429) or 500 <= status < 600, status in _BAD_REQUEST
-    return SearchError(message, transient=transient, retry_after=retry_after(headers), bad_request=bad)
+    transient = status in (408, 429) or 500 <= status < 600
+    bad_request = status in (400, 413, 414, 422)
+    return SearchError(message, transient=transient, retry_after=retry_after(headers), bad_request=bad_request)
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:
     """The seconds that the server asks us to wait."""
     header = str(headers.get("Retry-After", ""))
     with suppress(ValueError):
-        return seconds if 0 <= (seconds := float(header)) < math.inf else None
+        seconds = float(header)
+        return seconds if 0 <= seconds < math.inf else None
     with suppress(ValueError, OverflowError):
         return max(0.0, parsedate_to_datetime(header).timestamp() - time.time())
     return None
@@ -237,7 +237,8 @@ def retry_after(headers: Mapping[str, str]) -> float | None:
 def _as_search_error(error: Exception) -> SearchError:
     """A user's source raises its own HTTP client's errors. httpx and requests hold a reply; the others are one."""
     reply = getattr(error, "response", error)
-    status = next((s for name in ("status_code", "status", "code") if type(s := getattr(reply, name, None)) is int), 0)
+    codes = (getattr(reply, name, None) for name in ("status_code", "status", "code"))
+    status = next((code for code in codes if type(code) is int), 0)
     failure = http_failure(describe_error(error), status, getattr(reply, "headers", None) or {})
     causes = error, error.__cause__, getattr(error, "reason", None)
     failure.transient |= any(kind.__name__ in _TRANSIENT for cause in causes for kind in type(cause).__mro__)

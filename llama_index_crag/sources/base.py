@@ -11,45 +11,27 @@ from llama_index.core.schema import BaseNode, NodeWithScore, QueryBundle, TextNo
 
 from llama_index_crag.runtime.calls import AWAITING, BLOCKING, Calls, call_users_function, run_blocking, run_in_thread
 from llama_index_crag.runtime.llm_caller import LLMCaller
-from llama_index_crag.runtime.options import check_type
 from llama_index_crag.runtime.secrets import CopiedShallowly
 
 
 class Source(ABC):
     """Somewhere to search when the retrieved nodes fall short. Subclass it and write `search`, nothing more.
 
-    A source is searched only if you name it in `fallback`, and by default only when the verdict is Ambiguous or
-    Incorrect, or an answer has a gap. Several are tried in order until one gives a Correct result. Results are graded
-    against the original question and trimmed like the retrieved nodes, and those that repeat a node already seen are
-    dropped. A failed search never raises into your query: the correction records why, and goes on.
-
-    A source is sent only a query, of at most 400 characters. By default that is the question without its greetings and
-    courtesies; of a longer message, the sentences that ask something are kept first. If the corrector has an `llm`,
-    that writes the query in one call, unless the call fails or its reply is plainly no query. That covers an empty
-    reply, a refusal in English, a bare yes or no, JSON, several lines and over 400 characters. The rule's courtesies
-    and question words are English.
-
-    With `max_hops` above 1, a source is searched again in other words, but never twice in the same words and never
-    after it has failed. Without an LLM, the next query takes the names that an earlier result brought in, then the
-    question's keywords, and then fewer of them.
+    Name it in `fallback`. It is sent only a query, of at most 400 characters. Its results are graded against the
+    original question, and trimmed like the retrieved nodes.
 
     An `external` source is given up after 30 seconds, so a sync query calls it on another thread. For another timeout,
     retries or a cache, wrap it in a `GuardedSource`.
     """
 
     external: bool = True
-    """Whether a third party runs it.
-
-    Queries to it are then redacted, its text is quoted as web text in the prompt, and evidence from it sets
-    `Correction.from_web`.
-    """
+    """Whether a third party runs it, so that queries are redacted and results are quoted as web text."""
     retry: bool = False
     """Whether it searches what the question itself was already put to, so that it needs other wording."""
     condenser: LLMCaller | None = None
     """An LLM that condenses the kept strips of its results, which are then marked as not verbatim.
 
-    The built-in sources set it from `condense_with`. A condensed text is turned down if it has a number or a
-    capitalised word that its strips lack. Other changes of meaning, such as a lost "not", are not detected.
+    The built-in sources set it from `condense_with`. A change of meaning, such as a lost "not", may go unnoticed.
     """
     _default_name = ""
 
@@ -100,7 +82,8 @@ class FunctionSource(TwoModeSource):
     """
 
     def __init__(self, function: Callable[[str], Any], name: str | None = None, *, external: bool = True) -> None:
-        self.function, self.external = function, external
+        self.function = function
+        self.external = external
         self._default_name = getattr(function, "__name__", "function").strip("<>")
         if name:
             self.name = name
@@ -118,9 +101,8 @@ class FunctionSource(TwoModeSource):
 class RetrieverSource(CopiedShallowly, TwoModeSource):
     """Searches a second index, such as an archive. A retriever given as `fallback` is wrapped in this class.
 
-    Async callers use the retriever's `aretrieve`, and so need whatever that needs, such as an async client. If the
-    retriever has no async method of its own, it runs in a thread. This source cannot be pickled, since a retriever may
-    hold keys.
+    Async callers use the retriever's `aretrieve`, which may need an async client. This source cannot be pickled, since
+    a retriever may hold keys.
 
     Args:
         retriever: Any LlamaIndex retriever, such as `index.as_retriever()`.
@@ -142,9 +124,12 @@ class RetrieverSource(CopiedShallowly, TwoModeSource):
         retry: bool = False,
         postprocessors: Sequence[BaseNodePostprocessor] = (),
     ) -> None:
-        check_type("retriever", retriever, BaseRetriever, "a retriever, such as index.as_retriever()")
-        self.retriever, self.postprocessors = retriever, tuple(postprocessors)
-        self.external, self.retry = external, retry
+        if not isinstance(retriever, BaseRetriever):
+            raise TypeError(f"retriever must be one such as index.as_retriever(); got {type(retriever).__name__}.")
+        self.retriever = retriever
+        self.postprocessors = tuple(postprocessors)
+        self.external = external
+        self.retry = retry
         if name:
             self.name = name
 
@@ -165,7 +150,9 @@ class RetrieverSource(CopiedShallowly, TwoModeSource):
 
 
 def _as_nodes(found: Any) -> list[NodeWithScore]:
-    return [_as_node(item) for item in ([found] if isinstance(found, str | Mapping) else found or ())]
+    if isinstance(found, str | Mapping):
+        return [_as_node(found)]
+    return [_as_node(item) for item in found or ()]
 
 
 def _as_node(item: object) -> NodeWithScore:

@@ -10,19 +10,19 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 from llama_index.core.schema import NodeWithScore
 from llama_index.core.storage.docstore.utils import doc_to_json, json_to_doc
-from pydantic import SecretStr
+from pydantic import PositiveInt, SecretStr
 
 from llama_index_crag.errors import SearchError
 from llama_index_crag.runtime.calls import Calls, start_thread
 from llama_index_crag.runtime.nodes import copy_of
-from llama_index_crag.runtime.options import check_count, check_seconds, check_type
+from llama_index_crag.runtime.options import Seconds, SecondsOrZero, checked
 from llama_index_crag.runtime.scope import Spending, current_scope, current_tenant, spend
 from llama_index_crag.runtime.secrets import CopiedShallowly, PickledAsNew
 from llama_index_crag.sources.attempts import (
@@ -43,7 +43,6 @@ from llama_index_crag.stores.base import Clock, ForkLock, Store, StoreError, dig
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_OnlyThisCallers = BlockedError | CutShortError
 _SharedResult = list[NodeWithScore] | SearchError | None
 """None tells the waiters that the leader stopped for a reason of its own, and that one of them must take over."""
 _GRACE = 0.015
@@ -55,6 +54,7 @@ _MAX_ENTRY = 2_000_000
 """Characters of JSON."""
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
 class Guard:
     """The settings that keep a slow, failing or costly source from harming your queries.
@@ -62,68 +62,39 @@ class Guard:
     Pass one as `guard=` to `TavilySource`, `WikipediaSource` or `GuardedSource`. A search meets the cache first, then
     the circuit breaker, then the budget, and only then the source.
 
-    **The cache.** Identical searches that run at the same time in one process make one request. A hit costs no budget,
-    and is served even while the breaker is open. Failures are not cached, and neither are results of over 2,000,000
-    characters or with metadata that JSON would alter. Only the results of Tavily and Wikipedia are shared between
-    tenants.
-
-    **The breaker.** While it is open, searches fail at once. A search that was itself at fault does not count towards
-    opening it: one that got HTTP 400, 413, 414 or 422, or raised `SearchError(bad_request=True)`. Running into the
-    correction's deadline does count, unless the search had less time than the source's latest answer took (in this
-    process, and within `breaker_cooldown`), or the query lost its time to overloaded local models.
-
     Attributes:
         attempts: How often a search is tried if it fails in a way that may pass, such as HTTP 429 or 5xx, a dropped
             connection or a timeout.
-        backoff: The longest wait before the second attempt, in seconds. The wait is jittered, doubles with each further
-            attempt, and is added to any `Retry-After`. If it would outlast the source's `timeout`, the search fails at
-            once.
+        backoff: The longest wait before the second attempt, in seconds. It doubles with each further attempt, and is
+            added to any `Retry-After`.
         cache_ttl: The seconds for which a result is cached. 0 turns the cache off. `None` means one hour, except that
             `GuardedSource` then has no cache.
         cache_size: How many searches are cached if no `store` is given. A store has its own `max_entries`.
         breaker_threshold: How many failed searches in a row open the breaker. `None` turns the breaker off.
-        breaker_cooldown: The seconds for which the breaker stays open. Then one search is let through, with one
-            attempt, and its outcome closes the breaker or opens it again.
+        breaker_cooldown: The seconds for which searches then fail at once, before one is let through as a probe.
         budget: A daily limit on searches or credits. By default there is none.
         store: Where the cache, the breaker and the budget are kept, so that workers can share them. By default each
             source has a `MemoryStore` of its own.
-        clock: A function that gives the time in seconds since the epoch, for tests. It tells the budget's day, and the
-            time of the default store.
+        clock: A function that gives the time in seconds since the epoch, for tests.
     """
 
-    attempts: int = 3
-    backoff: float = 0.25
-    cache_ttl: float | None = None
-    cache_size: int = 256
-    breaker_threshold: int | None = 5
-    breaker_cooldown: float = 30.0
+    attempts: PositiveInt = 3
+    backoff: SecondsOrZero = 0.25
+    cache_ttl: SecondsOrZero | None = None
+    cache_size: PositiveInt = 256
+    breaker_threshold: PositiveInt | None = 5
+    breaker_cooldown: Seconds = 30.0
     budget: Budget | None = None
     store: Store | None = None
     clock: Clock = field(default=time.time, repr=False)
 
-    def __post_init__(self) -> None:
-        check_count("attempts", self.attempts)
-        check_count("cache_size", self.cache_size)
-        check_seconds("backoff", self.backoff, zero=True)
-        check_seconds("breaker_cooldown", self.breaker_cooldown)
-        if self.cache_ttl is not None:
-            check_seconds("cache_ttl", self.cache_ttl, zero=True)
-        if self.breaker_threshold is not None:
-            check_count("breaker_threshold", self.breaker_threshold)
-        check_type("budget", self.budget, Budget | None, "a Budget, such as Budget(searches=1000)")
-        check_type("store", self.store, Store | None, "a Store, such as RedisStore(url)")
 
-
+@checked
 class Guarded(CopiedShallowly, TwoModeSource):
     """A source with a timeout, retries, a cache, a breaker and a budget. Subclass it and write `fetch`.
 
-    A failed or blocked search raises `SearchError`, which a correction records before it goes on. The error is
-    `transient`, and the search is tried again, after a timeout, a failed connection, HTTP 408, 429 or 5xx, or a reply
-    that is no search result. Its `retry_after` holds the seconds that the server asked for. A bad request, refused
-    access, a used-up quota, any other status and a reply of over 10 MB are not tried again.
-
-    A copy shares the cache, the breaker and the budget. A pickle holds none of their state, and holds `None` for each
-    `SecretStr` that is an attribute or a value in a dict.
+    A failed or blocked search raises `SearchError`. A copy shares the cache, the breaker and the budget. A pickle holds
+    none of their state, and holds `None` for each `SecretStr` that is an attribute or a value in a dict.
 
     Args:
         name: The `origin` of its evidence. It also keys the budget.
@@ -133,9 +104,7 @@ class Guarded(CopiedShallowly, TwoModeSource):
 
     default_cache_ttl: float = 3600.0
 
-    def __init__(self, name: str, timeout: float = 10.0, guard: Guard | None = None) -> None:
-        check_seconds("timeout", timeout)
-        check_type("guard", guard, Guard | None, "a Guard, such as Guard(attempts=2)")
+    def __init__(self, name: str, timeout: Seconds = 10.0, guard: Guard | None = None) -> None:
         self.name = name
         self.timeout = timeout
         self.guard = guard or Guard()
@@ -166,53 +135,42 @@ class Guarded(CopiedShallowly, TwoModeSource):
         """
 
     async def search_with(self, calls: Calls, query: str) -> list[NodeWithScore]:
-        store = None if self._claim.is_contested else self.guard.store
-        return await _GuardedSearch(calls, self, query, self._private, store).run(self._flights)
+        store = self._private if self.guard.store is None or self._claim.is_contested else self.guard.store
+        return await _GuardedSearch(calls, self, query, store=store, private=self._private).run(self._flights)
 
     def __getstate__(self) -> object:
         return _without_secrets(vars(self))
 
 
+@checked
 class GuardedSource(Guarded):
     """Gives a source of your own a timeout, retries and a breaker, and on request a cache and a budget.
 
-    A sync search runs on a thread of its own, and one that hangs keeps that thread until it ends. While 32 searches
-    hang, further ones fail at once. A failed or blocked search raises `SearchError`.
-
-    In a store, the source's class and name key its cache and its breaker, which is how workers share them. Sources with
-    different contents therefore need different names. If two sources in one process have the same class, name and
-    store, a warning is logged, and each keeps its cache and breaker in memory. A clash between processes cannot be
-    seen.
-
     Args:
-        source: The source to guard.
+        source: The source to guard. Tavily and Wikipedia are guarded already. To be cached in a store, it needs a name
+            that no other source has, as in `RetrieverSource(retriever, "archive")` or `source.name = "archive"`.
         timeout: The seconds that one whole search may take, with its retries and waits. A nearer deadline shortens it.
         guard: The other settings. Results are cached only with `Guard(cache_ttl=...)`, and then for each tenant apart.
-
-    Raises:
-        ValueError: The source is guarded already, as Tavily and Wikipedia are. Or it is to be cached in a store but
-            still has its default name; name it as in `RetrieverSource(retriever, "archive")` or `source.name =
-            "archive"`.
     """
 
     default_cache_ttl = 0.0
 
-    def __init__(self, source: Source, timeout: float = 10.0, guard: Guard | None = None) -> None:
-        check_type("source", source, Source, "a Source, such as RetrieverSource(...)")
+    def __init__(self, source: Source, timeout: Seconds = 10.0, guard: Guard | None = None) -> None:
         if isinstance(source, Guarded):
             raise ValueError(f"{source.name} is guarded already, and retries would multiply. Give it guard= instead.")
         super().__init__(source.name, timeout, guard)
-        named = "name" in vars(source) or type(source).name is not Source.name
-        if self.guard.store is not None and self.guard.cache_ttl and not named:
-            raise ValueError(
-                f"A store keys its cache by name, so any other source with the default name {source.name!r} would be "
-                "served this one's results. Give it a name that no other has, the same in every worker, as in "
-                "source.name = 'archive'."
-            )
         if self.guard.store is not None and self.guard.cache_ttl:
+            if "name" not in vars(source) and type(source).name is Source.name:
+                raise ValueError(
+                    f"A store keys its cache by name, so any other source with the default name {source.name!r} would "
+                    "be served this one's results. Give it a name that no other has, the same in every worker, as in "
+                    "source.name = 'archive'."
+                )
             self._claim.stake(self.guard.store, source)
         self.source = source
-        self.external, self.retry, self.condenser = source.external, source.retry, source.condenser
+        self.external = source.external
+        self.retry = source.retry
+        self.condenser = source.condenser
 
     @property
     def identity(self) -> object:
@@ -236,15 +194,17 @@ class _NameClaim:
         # Two wrappers around the very same function or retriever are one source.
         parts = {name: part if isinstance(part, str) else id(part) for name, part in vars(source).items()}
         with _claims_lock:
-            rivals = [claim for claim, held in _claims.items() if held[0] == entries and held[1] != parts]
+            rivals = [claim for claim, (held, by) in _claims.items() if held == entries and by != parts]
             _claims[self] = entries, parts
-        if rivals and not any(rival.is_contested for rival in rivals):
+        if not rivals:
+            return
+        if not any(rival.is_contested for rival in rivals):
             logger.warning(
                 "Two sources are named %r in one store, so each keeps its cache and breaker to itself. "
                 "Give them different names, or build the source once.",
                 source.name,
             )
-        for claim in [*rivals, self] if rivals else ():
+        for claim in [*rivals, self]:
             claim.is_contested = True
 
 
@@ -278,14 +238,18 @@ class _Flights(PickledAsNew):
 class _GuardedSearch:
     """One search on its way past the cache, the breaker and the budget to the source."""
 
-    def __init__(self, calls: Calls, source: Guarded, query: str, private: Store, store: Store | None) -> None:
-        self.calls, self.source, self.query, self.guard = calls, source, query, source.guard
+    def __init__(self, calls: Calls, source: Guarded, query: str, *, store: Store, private: Store) -> None:
+        self.calls = calls
+        self.source = source
+        self.query = query
+        self.guard = source.guard
+        self.store = store
         self.private = private
-        self.store = private if store is None else store
         self.allowance = Allowance(source.name, source.timeout)
         self.ttl = source.default_cache_ttl if self.guard.cache_ttl is None else self.guard.cache_ttl
         self.whose = digest(source.name, source.identity)
-        self.key = f"search:v1:{digest(self.whose, source.shared or [current_tenant()], query)}"
+        audience = source.shared or [current_tenant()]
+        self.key = f"search:v1:{digest(self.whose, audience, query)}"
 
     async def run(self, flights: _Flights) -> list[NodeWithScore]:
         try:
@@ -313,7 +277,7 @@ class _GuardedSearch:
                 await self._keep(outcome)
             return outcome
         except SearchError as error:
-            if not isinstance(error, _OnlyThisCallers):
+            if not isinstance(error, BlockedError | CutShortError):  # Those are this caller's own.
                 outcome = error
             raise
         finally:
@@ -329,12 +293,14 @@ class _GuardedSearch:
             raise self.allowance.timeout_error() from None
 
     async def _recall(self) -> list[NodeWithScore] | None:
-        with suppress(StoreError):
-            found = read_cached_results(await self._use_store(partial(self.store.get, self.key))) if self.ttl else None
-            if found is not None:
-                spend(Spending(cached=True))
-                return found
-        return None
+        entry = None
+        if self.ttl:
+            with suppress(StoreError):
+                entry = await self._use_store(partial(self.store.get, self.key))
+        found = read_cached_results(entry)
+        if found is not None:
+            spend(Spending(cached=True))
+        return found
 
     async def _keep(self, found: list[NodeWithScore]) -> None:
         if self.ttl and (text := write_cached_results(found)):
@@ -351,17 +317,21 @@ class _GuardedSearch:
         try:
             found = await self._fetch(1 if state == "half-open" else self.guard.attempts)
         except SearchError as error:
-            await self._leave_breaker(breaker, state, False if self._is_the_sources_fault(error, had) else None)
+            failed = self._is_the_sources_fault(error, had)
+            await self._leave_breaker(breaker, state, succeeded=False if failed else None)
             raise
         except BaseException:
             # The deadline may cancel a search just before the search itself notices that its time is up.
             failed = self.allowance.left() <= 0 and self._is_the_sources_fault(self.allowance.timeout_error(), had)
             if failed or state == "half-open":  # Cancelled, so it may wait for nothing.
-                leave = partial(breaker.leave, state, False if failed else None)
-                _ = start_thread(leave) if breaker.store.blocking else leave()
+                leave = partial(breaker.leave, state, succeeded=False if failed else None)
+                if breaker.store.blocking:
+                    start_thread(leave)
+                else:
+                    leave()
             raise
         self.private.set(_LAST_ANSWER_SECONDS, str(had - self.allowance.left()), self.guard.breaker_cooldown)
-        await self._leave_breaker(breaker, state, True)
+        await self._leave_breaker(breaker, state, succeeded=True)
         return found
 
     def _is_the_sources_fault(self, error: SearchError, had: float) -> bool:
@@ -377,19 +347,19 @@ class _GuardedSearch:
 
     async def _enter_breaker(self, threshold: int) -> tuple[Breaker, BreakerState]:
         """While the shared store is down, this process keeps a breaker of its own."""
-        cooldown, timeout = self.guard.breaker_cooldown, self.source.timeout
-        breaker = Breaker(self.store, f"breaker:v1:{self.whose}", threshold, cooldown)
+        cooldown = self.guard.breaker_cooldown
+        breaker = Breaker(self.store, key=f"breaker:v1:{self.whose}", threshold=threshold, cooldown=cooldown)
         try:
-            state = await self._use_store(partial(breaker.enter, timeout))
+            state = await self._use_store(partial(breaker.enter, self.source.timeout))
         except StoreError:
-            breaker = Breaker(self.private, breaker.key, threshold, cooldown)
-            state = breaker.enter(timeout)
+            breaker = replace(breaker, store=self.private)
+            state = breaker.enter(self.source.timeout)
         spend(Spending(breaker=state))
         if state == "open":
             raise BlockedError(
                 f"The breaker of {self.source.name} is open after Guard(breaker_threshold={threshold}) failed "
                 f"searches. It lets one through after breaker_cooldown={cooldown:g} seconds.",
-                "breaker",
+                by="breaker",
             )
         return breaker, state
 
@@ -409,14 +379,14 @@ class _GuardedSearch:
         refuse_if_hung(self.source)
         await self._reserve_budget()
         with counting_hung_threads(self.source):
-            return await fetch_with_retries(self.calls, fetch, self.allowance, attempts, self.guard.backoff)
+            return await fetch_with_retries(self.calls, fetch, self.allowance, attempts, backoff=self.guard.backoff)
 
     async def _reserve_budget(self) -> None:
         if (budget := self.guard.budget) is None:
             return
         name = self.source.name
         store = self.private if self.guard.store is None else self.guard.store  # One name has one budget.
-        reserve = partial(budget.reserve, store, name, current_tenant(), self.source.cost, self.guard.clock())
+        reserve = partial(budget.reserve, store, name, current_tenant(), cost=self.source.cost, now=self.guard.clock())
         try:
             spend(Spending(budget_left=await self._use_store(reserve, store)))
         except BlockedError:

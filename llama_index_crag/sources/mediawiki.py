@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,13 +20,15 @@ _GONE = ("missingtitle", "nosuchpageid")
 """The wiki's error codes that are worth another attempt, and those for a page that no longer exists."""
 _PRIVATE = "The wiki refused access; a private wiki needs token= or headers=, and Wikipedia needs contact="
 _THROTTLED = "The wiki is throttling us; search less often, and see that contact= or CRAG_WIKI_CONTACT is set"
+_NO_WIKI = "The reply is not the JSON of a MediaWiki; api_url should end in api.php."
 _CAUSES = {401: _PRIVATE, 403: _PRIVATE, 429: _THROTTLED}
 
 _MAX_QUERY = 300
 """Characters: Wikipedia's limit."""
 _HITS = 15
 """Enough for ten pages, after disambiguation pages are left out. A reply holds at most 20 openings."""
-_MAX_PROBES, _PROBE_HITS = 6, 50
+_MAX_PROBES = 6
+_PROBE_HITS = 50
 _DESCRIPTIONS = {"prop": "info|pageprops", "inprop": "url", "ppprop": "disambiguation"}
 # As HTML, since plain text would turn 10<sup>24</sup> into 1024. A wiki without TextExtracts only warns of these.
 _OPENINGS = {"prop": "info|pageprops|extracts", "exintro": "1", "exlimit": "max"}
@@ -72,22 +73,28 @@ class WikiApi:
         if (status := reply.status_code) != 200:
             other = "The wiki's server failed" if status >= 500 else "The wiki gave an unexpected reply; check api_url"
             raise http_failure(f"{_CAUSES.get(status, other)} (HTTP {status}).", status, reply.headers)
-        body = None
-        with suppress(ValueError, RecursionError):
+        try:
             body = reply.json()
-        if isinstance(body, dict) and isinstance(error := body.get("error"), dict):
-            if (code := str(error.get("code"))) in _GONE:
+        except (ValueError, RecursionError):
+            body = None
+        if not isinstance(body, dict):
+            raise SearchError(_NO_WIKI, transient=True)
+        if isinstance(error := body.get("error"), dict):
+            code = str(error.get("code"))
+            if code in _GONE:
                 return {}
             cause = _PRIVATE if code == "readapidenied" else "The wiki reported an error"
-            message = f"{cause} ({redact(code + ': ' + str(error.get('info')), *self._secrets)})."
-            transient, bad = code.startswith(_RETRIED), code.endswith(("too-long", "too_long", "missingparam"))
-            raise SearchError(message, transient=transient, retry_after=retry_after(reply.headers), bad_request=bad)
-        if isinstance(body, dict) and "batchcomplete" in body and action not in body:
-            return {}  # A search without a hit.
-        if not isinstance(body, dict) or not isinstance(part := body.get(action), dict):
+            detail = redact(f"{code}: {error.get('info')}", *self._secrets)
             raise SearchError(
-                "The reply is not the JSON of a MediaWiki; api_url should end in api.php.", transient=True
+                f"{cause} ({detail}).",
+                transient=code.startswith(_RETRIED),
+                retry_after=retry_after(reply.headers),
+                bad_request=code.endswith(("too-long", "too_long", "missingparam")),
             )
+        if "batchcomplete" in body and action not in body:
+            return {}  # A search without a hit.
+        if not isinstance(part := body.get(action), dict):
+            raise SearchError(_NO_WIKI, transient=True)
         return part
 
 
@@ -118,8 +125,11 @@ async def _search_word_by_word(api: WikiApi, words: Sequence[str]) -> list[Page]
     """
     names = [word for word in words if not word.islower()]
     singles = sorted(words, key=lambda word: (word.islower(), -len(word)))[:_MAX_PROBES]
+    probes = [[word] for word in singles]
+    if 1 < len(names) < len(words):
+        probes.insert(0, names)
     votes: defaultdict[Page, float] = defaultdict(float)
-    for probe in [names] * (1 < len(names) < len(words)) + [[word] for word in singles]:
+    for probe in probes:
         pages = _pages_in(await _search(api, " ".join(probe).lower(), _PROBE_HITS))
         for page in pages:
             votes[page] += (1 if probe[0].islower() else 2) * math.log(1 + _PROBE_HITS / len(pages))
@@ -127,9 +137,9 @@ async def _search_word_by_word(api: WikiApi, words: Sequence[str]) -> list[Page]
     asked = written.union(content_words(" ".join(words)))
 
     def rank(page: Page) -> tuple[int, float]:
-        own = {
-            part for word in page.title.lower().split() for part in ([word] if word in written else content_words(word))
-        }
+        own: set[str] = set()
+        for word in page.title.lower().split():
+            own.update([word] if word in written else content_words(word))
         return len(own) if own <= asked else 0, votes[page]
 
     return sorted(votes, key=rank, reverse=True)
@@ -155,11 +165,11 @@ def _pages_in(found: Mapping[str, Any]) -> list[Page]:
     rows.sort(key=lambda row: row["index"] if isinstance(row.get("index"), int) else math.inf)
     return [
         Page(
-            row["pageid"],
-            json_text(row.get("title")),
-            json_text(row.get("fullurl")),
-            json_text(row["extract"]) if "extract" in row else None,
+            id=row["pageid"],
+            title=json_text(row.get("title")),
+            url=json_text(row.get("fullurl")),
+            opening=json_text(row["extract"]) if "extract" in row else None,
         )
         for row in rows[:_PROBE_HITS]
-        if not (isinstance(properties := row.get("pageprops"), dict) and "disambiguation" in properties)
+        if not (isinstance(row.get("pageprops"), dict) and "disambiguation" in row["pageprops"])
     ]

@@ -6,27 +6,27 @@ import math
 import os
 import re
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 import httpx
 from llama_index.core.llms import LLM
 from llama_index.core.schema import NodeWithScore
-from pydantic import SecretStr
+from pydantic import Field, NonNegativeInt, SecretStr
 
 from llama_index_crag.errors import SearchError
 from llama_index_crag.runtime.calls import Calls, run_in_thread
 from llama_index_crag.runtime.llm_caller import LLMCaller
-from llama_index_crag.runtime.options import check_choice, check_count, check_url
+from llama_index_crag.runtime.options import Seconds, check_url, checked
 from llama_index_crag.runtime.scope import Spending, spend
 from llama_index_crag.runtime.secrets import describe_error, redact, without_keys
 from llama_index_crag.sources.attempts import http_failure
 from llama_index_crag.sources.guard import Guard, Guarded
 from llama_index_crag.sources.query import clip
 from llama_index_crag.sources.web import (
-    MAX_TEXT,
     BoundedClient,
+    PageSize,
     excerpt,
     json_objects,
     json_text,
@@ -57,36 +57,27 @@ _LINK = re.compile(r"\[([^\[\]\n]*+)\]\((?:[^()\n]++|\([^()\n]*+\))*+\)")
 _WORD = re.compile(r"[^\W\d_]")
 
 
+@checked
 class TavilySource(Guarded):
     """Searches the web through Tavily. `fallback="tavily"` is `TavilySource()`.
 
-    Each result becomes a node with `title` and `url` in its metadata, and `published_date` where Tavily gives one. Its
-    id depends only on its URL and its text. A query is cut to 400 characters. The correction records the credits that
-    Tavily reports for each search, or else the list price.
+    Each result becomes a node with `title` and `url` in its metadata, and `published_date` where Tavily gives one.
+    A failed search raises `SearchError`.
 
     Args:
-        api_key: The key. The default is the environment variable `TAVILY_API_KEY`. The key appears in no repr, error or
-            pickle, so an unpickled source always reads that variable.
+        api_key: The key. The default is the environment variable `TAVILY_API_KEY`, which an unpickled source reads too.
         base_url: The address of a compatible server to use in place of Tavily's.
-        timeout: The seconds that one whole search may take, with its retries, however slowly the reply arrives.
-        include_domains: Up to 300 domains to which results are limited. Results are checked again by their host name:
-            `example.org` covers `docs.example.org`, but not `notexample.org`. A path in an entry is left to Tavily.
-        exclude_domains: Up to 150 domains to leave out, which are checked in the same way.
+        timeout: The seconds that one whole search may take, with its retries.
+        include_domains: Up to 300 domains to which results are limited. `example.org` covers `docs.example.org`.
+        exclude_domains: Up to 150 domains to leave out.
         max_results: The most results that a search gives, from 1 to 20.
-        search_depth: `"basic"`, `"fast"` or `"ultra-fast"`, which cost one credit, or `"advanced"`, which costs two.
-        topic: `"general"`, `"news"` or `"finance"`. By default Tavily's own default applies.
-        time_range: `"day"`, `"week"`, `"month"` or `"year"`, to get only results as recent as that.
-        extract: How many of the best results to fetch as whole pages, at one credit for every five. A page loses its
-            images, its menus and the addresses of its links. If fetching fails, Tavily's snippets are used.
-        page_size: The most characters kept of a fetched page, from 1,500 to 50,000. The opening is kept first, and then
-            the paragraphs that match the query best.
+        search_depth: `"advanced"` costs two credits, and the others cost one.
+        topic: The kind of pages to search. By default Tavily's own default applies.
+        time_range: How recent the results must be. By default there is no limit.
+        extract: How many of the best results to fetch as whole pages, at one credit for every five.
+        page_size: The most characters kept of a fetched page, from 1,500 to 50,000.
         condense_with: An LLM that shortens the kept strips in one call. See `Source.condenser`.
-        guard: The settings for retries, the cache, the breaker and the budget. The default is `Guard()`. Cached results
-            are shared between tenants.
-
-    Raises:
-        ValueError: There is no key, or an argument is not valid. A failed search raises `SearchError`, whose
-            `transient` says whether it may succeed later.
+        guard: The settings for retries, the cache, the breaker and the budget. The default is `Guard()`.
     """
 
     shared = True
@@ -96,28 +87,30 @@ class TavilySource(Guarded):
         api_key: str | None = None,
         *,
         base_url: str | None = None,
-        timeout: float = 10.0,
-        include_domains: Sequence[str] | None = None,
-        exclude_domains: Sequence[str] | None = None,
-        max_results: int = 5,
-        search_depth: str = "basic",
-        topic: str | None = None,
-        time_range: str | None = None,
-        extract: int = 0,
-        page_size: int = 6000,
+        timeout: Seconds = 10.0,
+        include_domains: Iterable[str] | None = None,
+        exclude_domains: Iterable[str] | None = None,
+        max_results: Annotated[int, Field(ge=1, le=20)] = 5,
+        search_depth: Literal["basic", "advanced", "fast", "ultra-fast"] = "basic",
+        topic: Literal["general", "news", "finance"] | None = None,
+        time_range: Literal["day", "week", "month", "year"] | None = None,
+        extract: NonNegativeInt = 0,
+        page_size: PageSize = 6000,
         condense_with: LLM | None = None,
         guard: Guard | None = None,
     ) -> None:
+        if extract > max_results:
+            raise ValueError(f"extract={extract} is more than max_results={max_results}; raise that too.")
         super().__init__("tavily", timeout, guard)
         self.base_url = None if base_url is None else check_url("base_url", base_url)
-        self.include_domains = _check_domains("include_domains", include_domains, 300)
-        self.exclude_domains = _check_domains("exclude_domains", exclude_domains, 150)
-        self.max_results = check_count("max_results", max_results, 1, 20)
-        self.search_depth = check_choice("search_depth", search_depth, ("basic", "advanced", "fast", "ultra-fast"))
-        self.topic = check_choice("topic", topic, ("general", "news", "finance"))
-        self.time_range = check_choice("time_range", time_range, ("day", "week", "month", "year"))
-        self.extract = check_count("extract", extract, 0, max_results)
-        self.page_size = check_count("page_size", page_size, 1500, MAX_TEXT)
+        self.include_domains = _check_domains("include_domains", include_domains, limit=300)
+        self.exclude_domains = _check_domains("exclude_domains", exclude_domains, limit=150)
+        self.max_results = max_results
+        self.search_depth = search_depth
+        self.topic = topic
+        self.time_range = time_range
+        self.extract = extract
+        self.page_size = page_size
         self.condenser = None if condense_with is None else LLMCaller(condense_with)
         self._key: SecretStr | None = SecretStr(_read_key(api_key))
 
@@ -131,7 +124,8 @@ class TavilySource(Guarded):
         return self._search_price + math.ceil(self.extract / _PAGES_A_CREDIT)
 
     async def fetch(self, calls: Calls, query: str, timeout: float) -> list[NodeWithScore]:
-        if not (query := clip(" ".join(json_text(query).split()))):
+        query = clip(" ".join(json_text(query).split()))
+        if not query:
             return []
         try:
             key = self._key.get_secret_value() if self._key else _read_key(None)
@@ -163,9 +157,11 @@ class TavilySource(Guarded):
         async with tavily.http:
             left = end - time.monotonic()
             results = await tavily.request("search", left, self._search_price, query=query, **self._options())
-            lists = self.include_domains, self.exclude_domains
-            nodes = [n for n in _nodes_from(results, key) if _is_allowed(n.metadata["url"], *lists)][: self.max_results]
-            if not (urls := list(dict.fromkeys(n.metadata["url"] for n in nodes if n.metadata["url"]))[: self.extract]):
+            nodes = [node for node in _nodes_from(results, key) if self._allows(node.metadata["url"])]
+            nodes = nodes[: self.max_results]
+            distinct_urls = dict.fromkeys(node.metadata["url"] for node in nodes if node.metadata["url"])
+            urls = list(distinct_urls)[: self.extract]
+            if not urls:
                 return nodes
             try:
                 left = (end - time.monotonic()) * _EXTRACT_SHARE
@@ -175,6 +171,14 @@ class TavilySource(Guarded):
                 logger.warning("Tavily extracted no pages, so the snippets are used: %s", str(error) or "timed out")
                 return nodes
 
+    def _allows(self, url: str) -> bool:
+        """Whether the lists of domains allow the URL's host. An excluded entry with a path is left to Tavily."""
+        host = _host(url)
+        if self.include_domains and not _is_within(host, self.include_domains):
+            return False
+        whole_sites = [entry for entry in self.exclude_domains if "/" not in entry.split("://")[-1].rstrip("/")]
+        return not _is_within(host, whole_sites)
+
 
 class Connection:
     """One search's connection. Building it blocks, since it imports Tavily's client."""
@@ -183,10 +187,10 @@ class Connection:
         from tavily import AsyncTavilyClient
 
         # Tavily reads its proxy variables only for a client that it builds itself.
-        proxies = {f"{scheme}://": os.environ.get(f"TAVILY_{scheme.upper()}_PROXY") for scheme in ("http", "https")}
-        mounts = {
-            at: httpx.AsyncHTTPTransport(proxy=proxy, verify=tls_context()) for at, proxy in proxies.items() if proxy
-        }
+        mounts = {}
+        for scheme in ("http", "https"):
+            if proxy := os.environ.get(f"TAVILY_{scheme.upper()}_PROXY"):
+                mounts[f"{scheme}://"] = httpx.AsyncHTTPTransport(proxy=proxy, verify=tls_context())
         self.http = BoundedClient(mounts=mounts)
         self._client = AsyncTavilyClient(api_key=key, api_base_url=base_url, client=self.http)
         self._key = key
@@ -201,7 +205,8 @@ class Connection:
                 # Extract sends its timeout to the server too, which takes 1 to 60 seconds.
                 patience = min(max(timeout, 1), 60) if action == "extract" else timeout + 1
                 body = await getattr(self._client, action)(timeout=patience, include_usage=True, **options)
-            results, usage = body.get("results"), body.get("usage")
+            results = body.get("results")
+            usage = body.get("usage")
         except TimeoutError:
             failure: Exception = TimeoutError()
         except Exception as error:
@@ -227,8 +232,9 @@ def _explain_failure(error: Exception, reply: httpx.Response | None, key: str) -
     if status == 200:
         return SearchError("Tavily's reply is not the JSON object of a search; check base_url.", transient=True)
     cause = _CAUSES.get(status, "Tavily's server failed" if status >= 500 else "Tavily gave an unexpected reply")
-    detail = redact(str(error), key) if type(error).__module__ == errors.__name__ else ""
-    return http_failure(f"{cause} (HTTP {status}{': ' + detail if detail else ''}).", status, reply.headers)
+    is_tavilys_own = type(error).__module__ == errors.__name__
+    detail = f": {redact(str(error), key)}" if is_tavilys_own and str(error).strip() else ""
+    return http_failure(f"{cause} (HTTP {status}{detail}).", status, reply.headers)
 
 
 def _read_key(given: str | None) -> str:
@@ -240,18 +246,11 @@ def _read_key(given: str | None) -> str:
     return key
 
 
-def _check_domains(name: str, domains: Sequence[str] | None, limit: int) -> tuple[str, ...]:
+def _check_domains(name: str, domains: Iterable[str] | None, limit: int) -> tuple[str, ...]:
     listed = (domains,) if isinstance(domains, str) else tuple(domains or ())
     if len(listed) > limit or not all(isinstance(domain, str) and _domain(domain) for domain in listed):
         raise ValueError(f"{name} must be a list of at most {limit} domain names, such as ['example.org'].")
     return tuple(domain.strip() for domain in listed)
-
-
-def _is_allowed(url: str, included: Sequence[str], excluded: Sequence[str]) -> bool:
-    """Whether the lists allow the URL's host, subdomains included. An excluded entry with a path is left to Tavily."""
-    host = _host(url)
-    whole_sites = [entry for entry in excluded if "/" not in entry.split("://")[-1].rstrip("/")]
-    return (not included or _is_within(host, included)) and not _is_within(host, whole_sites)
 
 
 def _is_within(host: str, entries: Sequence[str]) -> bool:

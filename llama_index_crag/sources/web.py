@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import aclosing
 from functools import cache
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import httpx
 from llama_index.core.schema import NodeWithScore, TextNode
+from pydantic import Field
 
 from llama_index_crag.errors import SearchError
 from llama_index_crag.runtime.calls import Calls, Work, start_thread
@@ -25,6 +26,7 @@ MAX_REPLY = 10_000_000
 
 MAX_TEXT = 50_000
 """Characters in a node."""
+PageSize = Annotated[int, Field(ge=1500, le=MAX_TEXT)]
 _MAX_READ = 500_000
 _MAX_LABEL = 2000
 _BLOCK = 1000
@@ -41,7 +43,8 @@ class BoundedClient(httpx.AsyncClient):
         super().__init__(verify=tls_context(), **options)
 
     async def send(self, request: httpx.Request, **options: Any) -> httpx.Response:
-        self.last, body = None, bytearray()
+        self.last = None
+        body = bytearray()
         async with aclosing(await super().send(request, **{**options, "stream": True})) as reply:
             async for chunk in reply.aiter_bytes():
                 body += chunk
@@ -107,13 +110,15 @@ def excerpt(text: str, query: str, limit: int) -> str:
     asked = set(content_words(query))
     matches = [asked.intersection(content_words(f"{heading} {body}")) for heading, body in blocks]
     counts = Counter(word for match in matches for word in match)
-    ranked = sorted(range(len(blocks)), key=lambda at: (at > 0, -sum(1 / counts[w] for w in sorted(matches[at]))))
+    worth = [sum(1 / counts[word] for word in sorted(match)) for match in matches]  # A rare word counts for more.
     kept = []
-    for at in ranked:
-        if (size := sum(map(len, blocks[at])) + 4) <= limit:
+    for at in sorted(range(len(blocks)), key=lambda at: (at > 0, -worth[at])):
+        size = sum(map(len, blocks[at])) + 4  # With the blank lines after the heading and the body.
+        if size <= limit:
             kept.append(at)
             limit -= size
-    parts, above = [], ""
+    parts = []
+    above = ""
     for heading, body in (blocks[at] for at in sorted(kept)):
         parts += [body] if heading == above else [heading, body]
         above = heading

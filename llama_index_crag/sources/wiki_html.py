@@ -52,4 +52,6 @@ def text_of_wiki_html(html: str, tables: bool) -> str:
 def _replace_by_formula(tag: "Tag", tex: str) -> None:
     tex = " ".join(tex.split())
     styled = _TEX_STYLE.fullmatch(tex)
-    tag.name, tag.string = "font", tex and f"${styled[1].strip() if styled else tex}$"
+    formula = styled[1].strip() if styled else tex
+    tag.name = "font"
+    tag.string = f"${formula}$" if tex else ""

@@ -6,20 +6,21 @@ import logging
 import os
 import re
 from collections.abc import Mapping
+from typing import Annotated
 from urllib.parse import urlsplit
 
 from llama_index.core.llms import LLM
 from llama_index.core.schema import NodeWithScore
-from pydantic import SecretStr
+from pydantic import Field, SecretStr
 
 from llama_index_crag.errors import SearchError
 from llama_index_crag.runtime.calls import Calls, run_in_thread
 from llama_index_crag.runtime.llm_caller import LLMCaller
-from llama_index_crag.runtime.options import check_count, check_url
+from llama_index_crag.runtime.options import Seconds, check_url, checked
 from llama_index_crag.sources.guard import Guard, Guarded
 from llama_index_crag.sources.mediawiki import Page, WikiApi, fetch_html, find_pages
 from llama_index_crag.sources.query import clip, keywords_of
-from llama_index_crag.sources.web import MAX_TEXT, excerpt, on_a_loop, page_node
+from llama_index_crag.sources.web import PageSize, excerpt, on_a_loop, page_node
 from llama_index_crag.sources.wiki_html import text_of_wiki_html
 from llama_index_crag.text.language import FOREIGN
 from llama_index_crag.text.words import STOP_WORDS
@@ -40,48 +41,29 @@ _READING_SHARE = 0.8
 """Of a search's time. The rest is for handing over what was read, should a page hang."""
 
 
+@checked
 class WikipediaSource(Guarded):
     """Searches Wikipedia, or any other MediaWiki. It needs no key. `fallback="wikipedia"` is `WikipediaSource()`.
 
-    Each page becomes one node of article text, with `title` and `url` in its metadata. The pages come in the wiki's own
-    order, except that a page whose title is exactly the query's keywords comes first. Disambiguation pages are left
-    out. Exponents are kept, and a formula is given as TeX between dollar signs. Wikipedia's text is licensed under
-    CC BY-SA, so show your users the title and the link of each page that an answer rests on.
-
-    The first request searches for pages with all the query's keywords, and brings the opening section of each. If it
-    finds none, a second one searches for pages with any of them. The requests that are left fetch the best pages in
-    full, one after the other. If one of those fails or hangs, a warning is logged, and the search gives the pages that
-    it has read and the opening sections of the others. That result is cached like any other.
-
-    A wiki that lacks Wikipedia's extensions takes more requests than `max_requests`. Without TextExtracts, every page
-    is fetched in full, with its tables. Without CirrusSearch, a query whose keywords no page has all of is searched
-    for by its names and by up to six single words, and the pages that this finds are fetched in the same way.
+    Each page becomes one node of article text, with `title` and `url` in its metadata. Show your users both, since
+    Wikipedia's text is licensed under CC BY-SA. A failed search raises `SearchError`.
 
     Args:
         language: The code of the Wikipedia to search, such as `"de"`. The default grader reads only English.
         api_url: The address of another wiki's `api.php`. HTTP redirects are not followed.
-        contact: How Wikimedia can reach whoever runs your application: an e-mail address, a URL, or a wiki account as
-            `"User:Name"`. It is sent in the User-Agent header. The default is the environment variable
-            `CRAG_WIKI_CONTACT`. Wikimedia allows a client without one about 10 requests a minute, which is three
-            searches, so a source for one of its wikis logs a warning if it has none.
-        timeout: The seconds that one whole search may take, with its retries, however slowly the replies arrive.
+        contact: An e-mail address, a URL or a `"User:Name"` by which Wikimedia can reach you. The default is the
+            environment variable `CRAG_WIKI_CONTACT`. Without one, it allows about three searches a minute.
+        timeout: The seconds that one whole search may take, with its retries.
         max_results: The most pages that a search gives, from 1 to 10.
         max_requests: The most requests that one attempt at a search makes, from 2 to 12. With the default, the two
             best pages are read in full. `max_results + 2` always reads every page in full.
-        page_size: The most characters kept of a page, from 1,500 to 50,000. The opening is kept first, and then the
-            paragraphs that match the query best.
+        page_size: The most characters kept of a page, from 1,500 to 50,000.
         tables: Whether a page that is read in full keeps its tables, its infoboxes and the captions of its pictures.
         user_agent: The User-Agent header. `contact` is added to it, unless it already holds one.
         token: A bearer token for a private wiki. There is no login by password.
-        headers: Further headers for a private wiki, such as `Cookie`. Neither their values nor the token appear in a
-            repr, an error or a pickle, so an unpickled source that had them fails, and must be built again.
+        headers: Further headers for a private wiki, such as `Cookie`. A pickle holds neither them nor the token.
         condense_with: An LLM that shortens the kept strips in one call. See `Source.condenser`.
-        guard: The settings for retries, the cache, the breaker and the budget. The default is `Guard()`. Cached
-            results are shared between tenants, but not between sources with different tokens or headers.
-
-    Raises:
-        ValueError: An argument, or `CRAG_WIKI_CONTACT`, is not valid. A failed search raises `SearchError`, whose
-            `transient` says whether it may succeed later.
+        guard: The settings for retries, the cache, the breaker and the budget. The default is `Guard()`.
     """
 
     shared = True
@@ -92,10 +74,10 @@ class WikipediaSource(Guarded):
         api_url: str | None = None,
         *,
         contact: str | None = None,
-        timeout: float = 10.0,
-        max_results: int = 3,
-        max_requests: int = _MAX_REQUESTS,
-        page_size: int = 6000,
+        timeout: Seconds = 10.0,
+        max_results: Annotated[int, Field(ge=1, le=10)] = 3,
+        max_requests: Annotated[int, Field(ge=2, le=12)] = _MAX_REQUESTS,
+        page_size: PageSize = 6000,
         tables: bool = False,
         user_agent: str = USER_AGENT,
         token: str | None = None,
@@ -104,13 +86,13 @@ class WikipediaSource(Guarded):
         guard: Guard | None = None,
     ) -> None:
         super().__init__("wikipedia", timeout, guard)
-        if not isinstance(language, str) or not _LANGUAGE.fullmatch(language.lower()):
+        if not _LANGUAGE.fullmatch(language.lower()):
             raise ValueError("language must be a Wikipedia's code, such as 'en' or 'de'. Give a URL as api_url=.")
         self.language = language.lower()
         self.api_url = check_url("api_url", api_url or f"https://{self.language}.wikipedia.org/w/api.php")
-        self.max_results = check_count("max_results", max_results, 1, 10)
-        self.max_requests = check_count("max_requests", max_requests, 2, 12)
-        self.page_size = check_count("page_size", page_size, 1500, MAX_TEXT)
+        self.max_results = max_results
+        self.max_requests = max_requests
+        self.page_size = page_size
         self.tables = tables
         self.user_agent = _with_contact(_check_header("user_agent", user_agent), contact)
         self.condenser = None if condense_with is None else LLMCaller(condense_with)
@@ -129,7 +111,7 @@ class WikipediaSource(Guarded):
         # Readers of a private wiki may see different pages, so they must not share results.
         reader = hashlib.sha256(repr(sorted(self._plain_headers().items())).encode()).hexdigest()
         options = self.api_url, self.language, self.max_results, self.page_size, self.tables, reader
-        # The default is left out, so that the searches which the first release cached are still found.
+        # The default is left out, since stores hold entries that were keyed without it.
         return repr(options if self.max_requests == _MAX_REQUESTS else (*options, self.max_requests))
 
     async def fetch(self, calls: Calls, query: str, timeout: float) -> list[NodeWithScore]:
@@ -158,7 +140,8 @@ class WikipediaSource(Guarded):
 
     async def _read_in_full(self, api: WikiApi, texts: dict[Page, str], query: str, stop_at: float) -> None:
         """Replace the openings of the best pages in `texts`. A failure is raised only if no page has any text."""
-        failure, wanted = None, self.max_results
+        failure = None
+        wanted = self.max_results
         for page in texts:  # In series, as Wikimedia asks.
             if wanted and (page.opening is None or api.requests_made < self.max_requests):
                 try:
@@ -189,10 +172,12 @@ def _with_contact(user_agent: str, contact: str | None) -> str:
     """The User-Agent with the operator's contact, in the form that Wikimedia's policy gives."""
     name = "contact"
     if contact is None:
-        name, contact = _CONTACT_VARIABLE, os.environ.get(_CONTACT_VARIABLE, "").strip()
+        name = _CONTACT_VARIABLE
+        contact = os.environ.get(name, "").strip()
         if not contact:
             return user_agent
-    if not _CONTACT.search(contact := _check_header(name, contact)):
+    contact = _check_header(name, contact)
+    if not _CONTACT.search(contact):
         raise ValueError(f"{name} must hold an e-mail address, a URL, or a wiki account as User:Name.")
     if user_agent == USER_AGENT:
         return f"{USER_AGENT.partition(' ')[0]} ({contact}) python-httpx"
@@ -200,6 +185,7 @@ def _with_contact(user_agent: str, contact: str | None) -> str:
 
 
 def _check_header(name: str, value: str) -> str:
-    if not isinstance(value, str) or not (value := value.strip()) or not value.isascii() or not value.isprintable():
+    value = value.strip()
+    if not (value and value.isascii() and value.isprintable()):
         raise ValueError(f"{name} must hold printable ASCII text on one line.")
     return value
