@@ -117,7 +117,7 @@ def test_the_stored_format_is_as_in_its_sample(folder):
     (folder / "a.txt").write_bytes(b"# Dahl\n\nIt is vegan.")
     with open_folders([folder], Counting()) as [opened]:
         node = opened.index.as_retriever().retrieve("Is dahl vegan?")[0].node
-    sample = json.loads(Path(__file__).with_name(f"chunk-v{store.FORMAT}.json").read_text())
+    sample = json.loads((Path(__file__).parents[1] / "samples" / f"chunk-v{store.FORMAT}.json").read_text())
     assert {"text": node.text, "metadata": node.metadata} == sample
     assert node.get_content("llm") == "title: Dahl\n\n# Dahl\n\nIt is vegan."
 

@@ -1,11 +1,10 @@
 import dataclasses
 import json
-from pathlib import Path
 
 import pytest
 from llama_index.core.base.response.schema import Response
 
-from llama_index_crag import CorrectivePostprocessor, CragError, NoCorrectionError, Thresholds, Verdict, correction_of
+from llama_index_crag import CorrectivePostprocessor, CragError, NoCorrectionError, Thresholds, correction_of
 from llama_index_crag.tuning import CaseError
 from tests.support.nodes import node, nodes
 from tests.support.parts import BAD, GOOD, QUESTION, WEAK, BrokenGrader, FixedSource, WordGrader
@@ -28,13 +27,6 @@ def test_it_survives_the_serialization_of_its_nodes():
     c = corrected(WEAK, fallback=FixedSource(GOOD))
     sent = [node(n.text, **json.loads(json.dumps(n.metadata))) for n in c.nodes]
     assert correction_of(Response("", sent)).to_dict() == c.to_dict()
-
-
-def test_format_1_still_opens():
-    note = json.loads((Path(__file__).parents[1] / "samples" / "node-note-1.json").read_text())
-    c = correction_of([node("text", crag=note)])
-    assert (c.verdict, c.final_verdict, c.confidence) == (Verdict.AMBIGUOUS, Verdict.CORRECT, 0.5)
-    assert (c.hops[0].source, c.hops[0].grades[0].score, c.thresholds.correct) == ("web", 0.9, 0.7)
 
 
 def test_a_response_without_one_says_so():

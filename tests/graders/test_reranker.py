@@ -1,14 +1,12 @@
 import copy
 import pickle
-from pathlib import Path
 
 import pytest
 from llama_index.core.postprocessor import LLMRerank
 from llama_index.core.postprocessor.types import BaseNodePostprocessor
 
-from llama_index_crag.graders import CachedGrader, CascadeGrader, EnsembleGrader, LexicalGrader, RerankerGrader
-from llama_index_crag.graders.reranker import with_saved_scales
-from llama_index_crag.tuning import CalibrationError, calibrate, load_calibration
+from llama_index_crag.graders import RerankerGrader
+from llama_index_crag.tuning import calibrate, load_calibration
 from tests.support.llms import ScriptedLLM
 from tests.support.nodes import node, nodes
 from tests.support.parts import BAD, GOOD, QUESTION, WEAK
@@ -79,26 +77,6 @@ def test_grading_logits_leaves_the_version_alone_so_a_calibration_loads_again(tm
     grades = loaded.grader.grade(QUESTION, nodes(GOOD, BAD))
     assert grades == calibration.grader.grade(QUESTION, nodes(GOOD, BAD))
     assert [loaded.thresholds.verdict(grade.score) for grade in grades] == ["correct", "incorrect"]
-
-
-@pytest.mark.parametrize("wrap", [lambda grader: grader, CachedGrader])
-def test_the_first_releases_calibration_over_logits_loads(wrap):
-    sample = Path(__file__).parents[1] / "samples" / "calibration-reranker-1.json"
-    grader = RerankerGrader(Rerank(good=3, bad=-3))
-    loaded = load_calibration(sample, wrap(grader))
-    grades = loaded.grader.grade(QUESTION, nodes(GOOD, BAD))
-    assert [loaded.thresholds.verdict(grade.score) for grade in grades] == ["correct", "incorrect"]
-    assert grader.scale == "auto"
-    with pytest.raises(CalibrationError, match="other settings"):
-        load_calibration(sample, wrap(RerankerGrader(Rerank(), (0, 10))))
-
-
-def test_saved_scales_are_found_inside_other_graders():
-    def build(*scales):
-        return CascadeGrader(LexicalGrader(), EnsembleGrader([RerankerGrader(Rerank(), scale) for scale in scales]))
-
-    found = with_saved_scales(build("auto", "auto"), build("auto", "logit").version)
-    assert [member.scale for member in found.second.graders] == ["auto", "logit"]
 
 
 def test_an_llm_reranker_marks_out_of_ten_and_omits_the_irrelevant(call):

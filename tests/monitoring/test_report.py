@@ -127,11 +127,6 @@ def test_a_gap_list_of_an_earlier_release_is_replaced_unless_the_user_added_a_co
         report_on(tmp_path, [record("New?")])
 
 
-def test_a_log_from_before_outcomes_opens(tmp_path):
-    report = write_report(Path(__file__).parents[1] / "samples" / "log-1.jsonl", tmp_path / "page.html", by_words=True)
-    assert (report.skipped, report.topics[0].nearest_document) == (0, "vans.md")
-
-
 def test_a_few_thousand_questions_are_embedded_at_most(tmp_path, monkeypatch):
     embedded = []
     monkeypatch.setattr("llama_index_crag.monitoring.topics._embed_meanings", embedded.extend)

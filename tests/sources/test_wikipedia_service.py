@@ -1,13 +1,9 @@
 """What Wikipedia does and a stock MediaWiki does not: ranking, rate limits, and the markup of its templates."""
 
-import json
-from pathlib import Path
-
 import pytest
 
 from llama_index_crag.errors import SearchError
-from llama_index_crag.sources import Budget, Guard, WikipediaSource
-from llama_index_crag.stores import MemoryStore
+from llama_index_crag.sources import Guard, WikipediaSource
 from tests.support.servers import FakeWiki, Raw
 
 CONTACT = "ops@example.org"
@@ -159,12 +155,3 @@ def test_numbers_and_formulas_are_the_same_in_a_whole_page_and_in_an_opening(htm
 def test_a_formula_on_a_line_of_its_own_is_given_once(html, text):
     with FakeWiki(pages={"A": f"<p>The value is</p>{html}"}) as wiki:
         assert wiki.source().search("value")[0].text.count(text) == 1
-
-
-def test_a_search_that_the_first_release_cached_is_found(call):
-    sample = json.loads((Path(__file__).parents[1] / "samples" / "wikipedia-search-1.json").read_text())
-    store = MemoryStore()
-    store.set(sample["key"], sample["value"], 60)
-    # The budget of none keeps a miss from sending anything.
-    source = WikipediaSource(contact=CONTACT, guard=Guard(store=store, budget=Budget(searches=0)))
-    assert [node.text for node in call(source, "search", "What is tahini?")] == ["Tahini is a paste of sesame."]

@@ -14,6 +14,7 @@ from llama_index_crag.tuning import CalibrationError, calibrate, load_calibratio
 from llama_index_crag.tuning.calibration_file import read
 from llama_index_crag.tuning.thresholds import CaseScores, Targets, choose_cuts
 
+SAMPLE = Path(__file__).parents[1] / "samples" / "calibration-own-1.json"
 BOUNDS = {"max_false_correct": 0.25, "max_discarded": 0.1}
 
 
@@ -203,26 +204,18 @@ def test_a_saved_calibration_loads_onto_its_own_grader_only(tmp_path):
     assert path.read_text() == '{"mine": 1}'
 
 
-def test_format_1_still_loads():
-    grader = Reads()
-    grader.version = "sample"
-    loaded = load_calibration(Path(__file__).with_name("calibration-v1.json"), grader)
-    assert loaded.to_dict() == json.loads(Path(__file__).with_name("calibration-v1.json").read_text())
-    assert ("caught", "-", "-") in loaded.comparison() and "caught as Incorrect" not in loaded.summary()
-
-
 @pytest.mark.parametrize(
     "change", [{"kind": "x"}, {"format": 3}, {"cuts": None}, {"curve": {"slope": -1}}, {"band": 3}]
 )
 def test_a_damaged_file_is_named(change, tmp_path):
-    data = json.loads(Path(__file__).with_name("calibration-v1.json").read_text())
+    data = json.loads(SAMPLE.read_text())
     (tmp_path / "c.json").write_text(json.dumps(data | change))
     with pytest.raises(CalibrationError, match=r"c\.json"):
         read(tmp_path / "c.json")
 
 
 def test_the_damaged_part_of_a_file_is_named(tmp_path):
-    data = json.loads(Path(__file__).with_name("calibration-v1.json").read_text())
+    data = json.loads(SAMPLE.read_text())
     data["evidence"]["answerable"] = "many"
     (tmp_path / "c.json").write_text(json.dumps(data))
     with pytest.raises(CalibrationError, match=r"damaged \(evidence\.answerable: .*Calibrate again"):

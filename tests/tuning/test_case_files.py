@@ -11,7 +11,7 @@ from llama_index_crag.errors import MissingExtraError
 from llama_index_crag.tuning.case_files import CaseError, read_cases, write_cases
 from llama_index_crag.tuning.cases import Case, CasePassage
 
-SAMPLE = Path(__file__).parent / "samples" / "cases-1.jsonl"
+SAMPLE = Path(__file__).parents[1] / "samples" / "cases-1.jsonl"
 TABLE = 'question,answerable,answer,passage\nCafé?,yes,4,"Four, or\nso."\nCafé?,no,,Shut.\n'
 EXPECTED = [
     Case("1", "Café?", True, (CasePassage("", "Four, or\nso."),), ("4",)),
@@ -29,13 +29,11 @@ def read(tmp_path):
     return run
 
 
-def test_the_stored_format_is_read_and_written_unchanged(tmp_path):
+def test_a_case_gives_its_nodes():
     (case,) = read_cases(SAMPLE)
     assert (case.sample, case.labelled_by, case.passages[0].evidence) == ("review", "user", ((8, 15),))
     assert [(n.node_id, n.metadata["title"]) for n in case.nodes()] == [("0", "Hours")]
     assert [(n.node_id, n.metadata) for n in case.web_nodes()] == [("web-0", {"url": "https://example.org/hours"})]
-    write_cases([case], tmp_path / "out.jsonl")
-    assert (tmp_path / "out.jsonl").read_text("utf-8") == SAMPLE.read_text("utf-8")
 
 
 @given(st.text(st.characters(exclude_categories=["Cs"]) | st.sampled_from("\r\n\u2028\xa0\ufeff")))

@@ -5,11 +5,21 @@ import shlex
 
 import pytest
 from llama_index.core.llms import MockLLM
+from llama_index.core.postprocessor import SimilarityPostprocessor
 
 from llama_index_crag.cli import build_parser
-from llama_index_crag.graders import CachedGrader, CascadeGrader, LexicalGrader, LLMGrader, LocalGrader, Thresholds
+from llama_index_crag.graders import (
+    CachedGrader,
+    CascadeGrader,
+    EnsembleGrader,
+    LexicalGrader,
+    LLMGrader,
+    LocalGrader,
+    RerankerGrader,
+    Thresholds,
+)
 from llama_index_crag.tuning import CalibrationError, calibrate, load_calibration, read_cases, write_cases
-from llama_index_crag.tuning.identity import Identity
+from llama_index_crag.tuning.identity import Identity, with_saved_scales
 
 CASES = [
     {"question": f"How long can {dish} be frozen for?", "answerable": yes, "passages": [text]}
@@ -98,3 +108,12 @@ def test_a_cascade_lapses_only_onto_a_cascade_with_its_llm(made, tmp_path):
     for other in (LocalGrader(), LexicalGrader(), CascadeGrader(LocalGrader(), LLMGrader(Another()))):
         with pytest.raises(CalibrationError, match="do not hold"):
             load_calibration(path, other)
+
+
+def test_saved_scales_are_found_inside_other_graders():
+    def build(*scales):
+        rerankers = [RerankerGrader(SimilarityPostprocessor(), scale) for scale in scales]
+        return CascadeGrader(LexicalGrader(), EnsembleGrader(rerankers))
+
+    found = with_saved_scales(build("auto", "auto"), build("auto", "logit").version)
+    assert [member.scale for member in found.second.graders] == ["auto", "logit"]

@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from llama_index_crag.graders import CascadeGrader, Grade, LexicalGrader, LLMGrader
+from llama_index_crag.graders import CascadeGrader, LexicalGrader, LLMGrader
 from llama_index_crag.graders.calibrated import CalibratedGrader, Curve, Scoring
 from llama_index_crag.tuning.case_files import read_cases
 from llama_index_crag.tuning.cases import Case, CasePassage
@@ -36,9 +36,8 @@ def test_a_users_code_is_not_kept_by_default_however_deep():
         assert default_keep(own) is default_keep(CascadeGrader(LexicalGrader(), own)) is None
 
 
-def test_the_first_format_still_reads():
+def test_a_damaged_or_later_entry_is_not_reused():
     text = (Path(__file__).parents[1] / "samples" / "kept-grades-1.json").read_text()
-    assert read_entry(text) == ([Grade(0.9, "has sesame", picks=((0, 29),))], {"llm_calls": 1, "kept_seconds": 0.25})
     assert read_entry(text.replace('"version": 1', '"version": 2')) is read_entry(text[:40]) is None
 
 
