@@ -7,13 +7,7 @@ import json
 from pathlib import Path
 
 import torch
-from transformers import (
-    AutoModel,
-    AutoModelForQuestionAnswering,
-    AutoModelForSeq2SeqLM,
-    AutoModelForSequenceClassification,
-    AutoTokenizer,
-)
+from transformers import AutoModel, AutoModelForSeq2SeqLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from llama_index_crag.encoder import spec
 
@@ -26,13 +20,15 @@ PAIRS = [
 ]
 
 
-def outputs(name, kind, texts):
+def encoded(name, kind, texts, pick):
+    """`pick` takes the values to keep from the model's output."""
     revision = spec.ModelSpec(name, "embedding").revision
     tokenizer, model = (loader.from_pretrained(name, revision=revision) for loader in (AutoTokenizer, kind))
     for text in texts:
-        encoded = tokenizer(*([part] for part in text), return_tensors="pt")
+        inputs = tokenizer(*([part] for part in text), return_tensors="pt")
         with torch.no_grad():
-            yield encoded.input_ids[0].tolist(), model.eval()(**encoded)
+            output = model.eval()(**inputs)
+        yield case(text, inputs.input_ids[0].tolist(), pick(output))
 
 
 def judged(name):
@@ -55,22 +51,15 @@ def case(texts, ids, values):
 
 
 def main():
-    singles = [pair[1:] for pair in PAIRS[1:3]]
-    jobs = {
-        "classification": (spec.CROSS_ENCODER, AutoModelForSequenceClassification, PAIRS, lambda out: out.logits),
-        "answer": (
-            spec.READER,
-            AutoModelForQuestionAnswering,
-            PAIRS,
-            lambda out: torch.stack([out.start_logits, out.end_logits], -1),
-        ),
-        "embedding": (spec.EMBEDDER, AutoModel, singles, lambda out: out.last_hidden_state.mean(1)),
-    }
     reference = {
-        head: [case(text, ids, pick(out)) for text, (ids, out) in zip(texts, outputs(key, kind, texts), strict=True)]
-        for head, (key, kind, texts, pick) in jobs.items()
+        name: list(encoded(name, AutoModelForSequenceClassification, PAIRS, lambda output: output.logits))
+        for name in (spec.CROSS_ENCODER, spec.MULTILINGUAL_CROSS_ENCODER)
     }
-    reference["judge"] = list(judged(spec.JUDGE))
+    singles = [pair[1:] for pair in PAIRS[1:3]]
+    reference[spec.EMBEDDER] = list(
+        encoded(spec.EMBEDDER, AutoModel, singles, lambda out: out.last_hidden_state.mean(1))
+    )
+    reference[spec.JUDGE] = list(judged(spec.JUDGE))
     Path("tests/encoder/reference.json").write_text(json.dumps(reference) + "\n", encoding="utf-8")
 
 

@@ -6,7 +6,7 @@ from llama_index.core.postprocessor import SentenceTransformerRerank, Similarity
 from suites import nodes_of
 
 from llama_index_crag import CorrectivePostprocessor, Policy, Refiner, Verdict, graders
-from llama_index_crag.encoder.spec import CROSS_ENCODER, READER, SMALL_JUDGE
+from llama_index_crag.encoder.spec import CROSS_ENCODER, SMALL_JUDGE
 from llama_index_crag.sources import Source
 
 OURS = {
@@ -15,8 +15,6 @@ OURS = {
     "small-judge": lambda: {"grader": graders.LocalGrader(judge=SMALL_JUDGE)},
     "blocks": lambda: {"refiner": Refiner(unit="block")},
     "sentences": lambda: {"refiner": Refiner(unit="sentence")},
-    "first-release": lambda: {"grader": graders.LocalGrader(reader=READER), "refiner": Refiner(unit="sentence")},
-    "small": lambda: {"grader": graders.LocalGrader.small()},
     "multilingual": lambda: {"grader": graders.LocalGrader.multilingual()},
     "lexical": lambda: {"grader": graders.LexicalGrader()},
     "mean": lambda: {"policy": Policy(combine="mean")},

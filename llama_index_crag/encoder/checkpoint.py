@@ -46,7 +46,8 @@ class Tensors:
         entry = self._entries[name]
         if entry["dtype"] not in _DTYPES:
             raise ValueError(f"{name} is {entry['dtype']}, not one of {', '.join(_DTYPES)}")
-        count, offset = math.prod(entry["shape"]), self._start + entry["data_offsets"][0]
+        count = math.prod(entry["shape"])
+        offset = self._start + entry["data_offsets"][0]
         values = np.fromfile(self._path, _DTYPES[entry["dtype"]], count, offset=offset)
         if values.size != count:
             raise ValueError(f"{self._path.name} is cut short")

@@ -49,10 +49,12 @@ def convert(spec: ModelSpec, folder: Path) -> None:
     exported = name.endswith(".onnx")
     config_file = find(spec, "config.json") if exported else fetch(spec, "config.json")
     config = read_json(config_file) if config_file else {}
-    if exported and spec.head == "judge":
-        raise ValueError("a judge is read from model.safetensors, and not from an ONNX export")
-    if not exported:
-        (check_t5 if spec.head == "judge" else check_bert)(config)
+    if spec.head == "judge":
+        if exported:
+            raise ValueError("a judge is read from model.safetensors, and not from an ONNX export")
+        check_t5(config)
+    elif not exported:
+        check_bert(config)
     sources = _copy_export(spec, name, folder) if exported else [fetch(spec, name)]
     tokenizer_file = fetch(spec, "tokenizer.json")
     description = read_json(tokenizer_file) | {"truncation": None, "padding": None}
@@ -76,7 +78,7 @@ def is_multilingual(description: Mapping[str, Any], tokenizer: Tokenizer) -> boo
     if sum(bool(_OTHER_SCRIPT.search(token)) for token in vocabulary) > _OTHER_SHARE * len(vocabulary):
         return True
     for words in _COMMON_WORDS:
-        ids = tokenizer.encode(f" {words}").ids
+        ids = tokenizer.encode(f" {words}")
         if len(ids) == len(set(ids)) == len(words.split()):  # Unknown words share one id.
             return True
     return False
@@ -88,7 +90,7 @@ def _write_graph(
     with (folder / WEIGHTS).open("wb") as weights:
         graph = Graph(weights)
         if spec.head == "judge":
-            replies = [tokenizer.encode(word).ids[0] for word in JUDGE_REPLIES]
+            replies = [tokenizer.encode(word)[0] for word in JUDGE_REPLIES]
             output = T5Judge(spec, config, tensors, graph).build(replies)
         else:
             output = Transformer(spec, config, tensors, graph).build()
@@ -117,7 +119,8 @@ def _copy_export(spec: ModelSpec, name: str, folder: Path) -> list[Path]:
             place = {entry.key: entry.value for entry in tensor.external_data}
             if not place:
                 continue
-            if (location := place["location"]) not in starts:
+            location = place["location"]
+            if location not in starts:
                 if Path(location).anchor or ".." in Path(location).parts:
                     raise ValueError(f"{name} names data outside its folder")
                 sources.append(fetch(spec, str(PurePosixPath(name).parent / location)))

@@ -14,19 +14,12 @@ from llama_index_crag.encoder.spec import EMBEDDER, ModelSpec
 class LocalEmbedding(BaseEmbedding):
     """A LlamaIndex embedding model that runs on the CPU with ONNX Runtime. It needs neither a key nor PyTorch.
 
-    It gives vectors of length 1. A text of over 254 tokens is read in overlapping windows, whose vectors are averaged,
-    so nothing is cut off. The default model, `sentence-transformers/all-MiniLM-L6-v2`, is for English, and is pinned to
-    a revision. It is the one that `LocalGrader` uses, and a process loads it only once.
-
-    The model is downloaded, converted to 8-bit weights and loaded at first use, or by `warmup`. The converted model is
-    kept in the user's cache folder, or in `CRAG_CACHE_DIR`. After that nothing is downloaded or written, so the cache
-    may be read-only. If the model cannot be loaded, embedding raises `ModelError`.
+    It gives vectors of length 1, and reads a text of any length whole. The model is downloaded, converted and loaded at
+    first use, or by `warmup`, as those of `LocalGrader` are. If that fails, embedding raises `ModelError`.
 
     Args:
-        model: A Hugging Face name, `name@revision`, a folder, or the path of a `.onnx` file. It must use mean pooling
-            and no prompt prefix. A BERT, RoBERTa, XLM-RoBERTa or ELECTRA checkpoint needs `config.json`,
-            `tokenizer.json` and one `model.safetensors`. Any other architecture must be exported to ONNX, with the
-            output `last_hidden_state` and with `tokenizer.json` beside the file or one folder up.
+        model: A Hugging Face name, `name@revision`, a folder or an `.onnx` file, as for `LocalGrader`. It must use mean
+            pooling and no prompt prefix. The default is `sentence-transformers/all-MiniLM-L6-v2`, for English.
         **options: The options of LlamaIndex's `BaseEmbedding`, such as `embed_batch_size`, which is 32 texts by
             default.
 

@@ -5,7 +5,6 @@ Weights go straight to a file beside the graph, so that a model is never whole i
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -21,7 +20,6 @@ ALIGNMENT = 65536  # Lets ONNX Runtime map a tensor on every platform.
 
 _FAMILIES = ("bert", "roberta", "xlm-roberta", "electra")
 _ACTIVATIONS = {"gelu": "Gelu", "gelu_new": "FastGelu", "gelu_pytorch_tanh": "FastGelu", "relu": "Relu"}
-_OUTLIERS = 8
 
 
 def quantize(weight: Floats) -> tuple[NDArray[np.int8], Floats]:
@@ -101,16 +99,18 @@ class Transformer:
     """Builds a BERT, RoBERTa, XLM-RoBERTa or ELECTRA model with the head that its spec names."""
 
     def __init__(self, spec: ModelSpec, config: Mapping[str, Any], tensors: Tensors, graph: Graph) -> None:
-        self._head, self._int8 = spec.head, spec.precision == "int8"
-        self._config, self._tensors, self._graph = config, tensors, graph
+        self._head = spec.head
+        self._int8 = spec.precision == "int8"
+        self._config = config
+        self._tensors = tensors
+        self._graph = graph
         self._epsilon = float(config.get("layer_norm_eps", 1e-12))
 
     def build(self) -> str:
-        """Add the model to the graph. Its output is `[1, rows, values]`, with a row a token or a single row."""
-        needed = {"classification": ("classifier", "classifier.out_proj"), "answer": ("qa_outputs",)}.get(self._head)
-        if needed and not any(f"{name}.weight" in self._tensors for name in needed):
-            kind = "question answering" if self._head == "answer" else "sequence classification"
-            raise ValueError(f"it has no {kind} head")
+        """Add the model to the graph. Its output is `[1, 1, values]`."""
+        has_classifier = "classifier.weight" in self._tensors or "classifier.out_proj.weight" in self._tensors
+        if self._head == "classification" and not has_classifier:
+            raise ValueError("it has no sequence classification head")
         hidden = self._embed()
         count = self._config["num_hidden_layers"]
         for i in range(count):
@@ -118,10 +118,11 @@ class Transformer:
             hidden = self._layer(hidden, f"encoder.layer.{i}", first_only)
         if self._head == "embedding":
             return self._graph.op("ReduceMean", hidden, axes=[1])
-        return self._exact(hidden, "qa_outputs") if self._head == "answer" else self._classify(hidden)
+        return self._classify(hidden)
 
     def _embed(self) -> str:
-        op, tensors = self._graph.op, self._tensors
+        op = self._graph.op
+        tensors = self._tensors
         table = tensors["embeddings.word_embeddings.weight"]
         words = op("Gather", table.astype(np.float16) if self._int8 else table, "ids")
         positions = tensors["embeddings.position_embeddings.weight"][first_position(self._config) :]
@@ -172,24 +173,7 @@ class Transformer:
         if not self._int8:
             return self._exact(value, *names)
         weight, bias = self._parameters(*names)
-        op = self._graph.op
-        if self._head != "answer":
-            return op("DynamicQuantizeMatMul", value, *quantize(weight), "", bias)
-        # A reader's logits are sensitive to rounding, so its outlying channels bypass int8.
-        ordinary = np.ones(len(weight), np.float32)
-        ordinary[self._outliers] = 0
-        rounded = op("DynamicQuantizeMatMul", op("Mul", value, ordinary), *quantize(weight), "", bias)
-        return op("Add", rounded, op("MatMul", op("Gather", value, self._outliers, axis=2), weight[self._outliers]))
-
-    @cached_property
-    def _outliers(self) -> NDArray[np.int64]:
-        """The few hidden channels whose values dwarf the rest. Unusual layer norm parameters give them away."""
-        oddness = np.zeros(self._config["hidden_size"])
-        for i in range(self._config["num_hidden_layers"]):
-            for norm in (f"encoder.layer.{i}.attention.output.LayerNorm", f"encoder.layer.{i}.output.LayerNorm"):
-                weight = self._tensors[f"{norm}.weight"]
-                oddness += np.abs(weight - np.median(weight)) + np.abs(self._tensors[f"{norm}.bias"])
-        return np.argsort(-oddness)[:_OUTLIERS].astype(np.int64)
+        return self._graph.op("DynamicQuantizeMatMul", value, *quantize(weight), "", bias)
 
     def _dense_by_token(self, value: str, name: str) -> str:
         """A linear layer after an activation, where a few tokens have huge values.
@@ -219,7 +203,9 @@ class T5Judge:
 
     def __init__(self, spec: ModelSpec, config: Mapping[str, Any], tensors: Tensors, graph: Graph) -> None:
         self._int8 = spec.precision == "int8"
-        self._config, self._tensors, self._graph = config, tensors, graph
+        self._config = config
+        self._tensors = tensors
+        self._graph = graph
         self._heads: int = config["num_heads"]
 
     def build(self, replies: Sequence[int]) -> str:
@@ -234,7 +220,8 @@ class T5Judge:
         return self._decode(start, self._encode(self._graph.op("Cast", words, to=TensorProto.FLOAT)))
 
     def _encode(self, hidden: str) -> str:
-        op, position_bias = self._graph.op, self._position_bias()
+        op = self._graph.op
+        position_bias = self._position_bias()
         for i in range(self._config["num_layers"]):
             layer = f"encoder.block.{i}.layer"
             normed = self._norm(hidden, f"{layer}.0.layer_norm")
@@ -275,7 +262,8 @@ class T5Judge:
         return self._multiply(attended, self._weight(f"{name}.o"))
 
     def _feed_forward(self, hidden: str, layer: str) -> str:
-        op, name = self._graph.op, f"{layer}.DenseReluDense"
+        op = self._graph.op
+        name = f"{layer}.DenseReluDense"
         normed = self._norm(hidden, f"{layer}.layer_norm")
         gate, linear = self._graph.split(self._multiply(normed, self._weight(f"{name}.wi_0", f"{name}.wi_1")), 2)
         inner = op("Mul", op("FastGelu", gate), linear)
@@ -313,14 +301,15 @@ class T5Judge:
         balance = np.sqrt(np.sqrt(np.square(weight).mean(axis=1)) + 1e-6).astype(np.float32)
         balanced = op("Mul", value, balance)
         peak = op("Max", op("ReduceMax", op("Abs", balanced), axes=[-1]), np.array(1e-6, np.float32))
-        return op(
-            "Mul", op("DynamicQuantizeMatMul", op("Div", balanced, peak), *quantize(weight / balance[:, None])), peak
-        )
+        product = op("DynamicQuantizeMatMul", op("Div", balanced, peak), *quantize(weight / balance[:, None]))
+        return op("Mul", product, peak)
 
 
 def _buckets(distances: NDArray[np.int64], count: int, farthest: int) -> NDArray[np.int64]:
     """T5's buckets: half for each direction, of which half are exact and the rest grow logarithmically."""
-    half, exact, size = count // 2, count // 4, np.abs(distances)
+    half = count // 2
+    exact = count // 4
+    size = np.abs(distances)
     growth = np.log(np.maximum(size, 1) / exact) / math.log(farthest / exact)
     rough = np.minimum(exact + (growth * (half - exact) + 1e-6).astype(np.int64), half - 1)
     buckets: NDArray[np.int64] = (distances > 0) * half + np.where(size < exact, size, rough)

@@ -53,7 +53,8 @@ def _check_reachable(repository: str, revision: str, name: str) -> None:
     """Ask the Hub, and the host that stores the file, once. A download would try for minutes, and hide the cause."""
     from huggingface_hub import constants, get_hf_file_metadata, get_session, hf_hub_url
 
-    url, seconds = hf_hub_url(repository, name, revision=revision), constants.HF_HUB_ETAG_TIMEOUT
+    url = hf_hub_url(repository, name, revision=revision)
+    seconds = constants.HF_HUB_ETAG_TIMEOUT
     asking = urlsplit(url).hostname
 
     def ask() -> None:

@@ -15,10 +15,9 @@ from llama_index_crag.runtime.calls import start_thread
 from llama_index_crag.runtime.scope import time_left
 from llama_index_crag.runtime.secrets import without_keys
 
-_PAUSES = 30.0, 900.0
-"""Seconds before the second attempt, and the most to which that doubles."""
-_HUB_PAUSES = 5.0, 120.0
-"""The same while the Hub is unavailable. These attempts cost little, and no query waits for them."""
+_FIRST_PAUSE = 5.0
+"""Seconds before the second attempt. The pause doubles after each failure."""
+_LONGEST_PAUSE = 120.0
 
 _models: dict[ModelSpec, Model] = {}
 # By process, since a forked child inherits the loaded models but none of the threads that load others.
@@ -37,7 +36,8 @@ def load_models(*specs: ModelSpec, retry: bool = False) -> list[Model]:
         attempts = [_loaders.setdefault((pid, spec), _Loader(spec)).attempt(retry) for spec in missing]
         ended, running = wait(attempts, time_left(), ALL_COMPLETED if retry else FIRST_EXCEPTION)
         for attempt in attempts:
-            if attempt in ended and (error := attempt.exception()):
+            error = attempt.exception() if attempt in ended else None
+            if error:
                 raise ModelError(str(error)) from error.__cause__
         if running:
             raise ModelError("The models were still loading at the deadline. Call warmup() before the first query.")
@@ -78,12 +78,11 @@ class _Loader:
             self._hub_failure = None
 
     def _plan_next_attempt(self, is_hub_down: bool) -> None:
-        first, longest = _HUB_PAUSES if is_hub_down else _PAUSES
         with self._lock:
-            self._pause = min(max(2 * self._pause, first), longest)
+            self._pause = min(max(2 * self._pause, _FIRST_PAUSE), _LONGEST_PAUSE)
             self._due = time.monotonic() + self._pause
             self._hub_failure = self._latest if is_hub_down else None
-            if is_hub_down:
+            if is_hub_down:  # An attempt may then hang, so no query should be the one to make it.
                 timer = threading.Timer(self._pause, self._follow_up, [self._latest])
                 timer.daemon = True
                 timer.start()

@@ -1,7 +1,7 @@
 """A model and its tokenizer, and running it on texts and on pairs of texts."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from operator import itemgetter
@@ -18,33 +18,21 @@ from llama_index_crag.errors import ModelError
 
 _ROLES = {"ids": "ids", "types": "types", "input_ids": "ids", "token_type_ids": "types", "attention_mask": "mask"}
 _INTEGERS = {"tensor(int64)": np.int64, "tensor(int32)": np.int32}
-_OUTPUTS = {
-    "classification": ["logits"],
-    "answer": ["start_logits", "end_logits"],
-    "embedding": ["last_hidden_state"],
-    "judge": ["logits"],
-}
+_OUTPUTS = {"classification": "logits", "embedding": "last_hidden_state", "judge": "logits"}
 
 _SLOW_FUSIONS = ["SkipLayerNormFusion"]
 """On the CPU the fused operator takes five times as long as its two parts."""
 
 _OVERLAP = 96
-_MAX_ANSWER = 30
 _BLANK = -12.0  # The logit of a text without words, on which a model's output is arbitrary.
 _MAX_QUESTION_CHARACTERS = 4000
 
-_WINDOW, _OVERLAP_VECTORS = 254, 32  # Sentence embedders are trained on short texts, and are run on at most 256 tokens.
+_WINDOW = 254  # Sentence embedders are trained on short texts, and are run on at most 256 tokens.
+_OVERLAP_VECTORS = 32
 
 _WORD = re.compile(r"\s{0,16}\S{1,1024}|\s{1,16}")
 _REMEMBERED = 64
 _SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-@dataclass(frozen=True)
-class Tokens:
-    ids: list[int]
-    spans: list[tuple[int, int]]
-    """For each token, the character offsets of its word."""
 
 
 @dataclass(frozen=True)
@@ -53,53 +41,51 @@ class Input:
 
     ids: list[int]
     types: list[int]
-    start: int
-    """Where the last text begins in `ids`."""
 
 
 class Tokenizer:
-    """Turns text into token ids, and frames them with a model's special tokens.
-
-    Version 1.0 of `tokenizers` reports no offsets. So text is encoded a word at a time, and a token's span is that of
-    its word.
-    """
+    """Turns text into token ids, and frames them with a model's special tokens."""
 
     def __init__(self, path: Path) -> None:
-        plain, framed = _load_encoders(path)
-        remembered = lru_cache(maxsize=20_000)(lambda word: tuple(plain(word).ids))
-        self._word: Callable[[str], tuple[int, ...]] = lambda word: (
-            remembered(word) if len(word) <= _REMEMBERED else tuple(plain(word).ids)
-        )
+        self._plain, framed = _load_encoders(path)
+        self._remembered = lru_cache(maxsize=20_000)(self._encode_word)
         # The special tokens around one text and around two, learnt from an example.
-        a, b = list(self._word("a")), list(self._word("b"))
-        single, pair = framed("a").ids, framed("a", "b")
+        a, b = self._plain("a").ids, self._plain("b").ids
+        single = framed("a").ids
+        pair = framed("a", "b")
         opening = single.index(a[0])
         second = pair.ids.index(b[0], opening + len(a))
-        self._open, self._close = single[:opening], single[opening + len(a) :]
-        self._between, self._close_pair = pair.ids[opening + len(a) : second], pair.ids[second + len(b) :]
+        self._open = single[:opening]
+        self._close = single[opening + len(a) :]
+        self._between = pair.ids[opening + len(a) : second]
+        self._close_pair = pair.ids[second + len(b) :]
         self._second_type: int = pair.type_ids[second]
         self.overhead = len(pair.ids) - len(a) - len(b)
         """The most special tokens that an input holds."""
 
-    def encode(self, text: str) -> Tokens:
-        """All of the text, without special tokens. A "[SEP]" in it is read as plain text."""
-        tokens = Tokens([], [])
-        for word in _WORD.finditer(_SURROGATE.sub("\ufffd", text)):
-            ids = self._word(word[0])
-            tokens.ids.extend(ids)
-            tokens.spans.extend([(word.end() - len(word[0].lstrip()), word.end())] * len(ids))
-        return tokens
+    def encode(self, text: str) -> list[int]:
+        """All of the text, without special tokens. A "[SEP]" in it separates nothing."""
+        ids: list[int] = []
+        # A word at a time, so that common words come from the cache.
+        for word in _WORD.findall(_SURROGATE.sub("\ufffd", text)):
+            ids += self._remembered(word) if len(word) <= _REMEMBERED else self._encode_word(word)
+        return ids
 
     def count(self, text: str) -> int:
-        return sum(len(self._word(word)) for word in _WORD.findall(_SURROGATE.sub("\ufffd", text)))
+        return len(self.encode(text))
 
     def single(self, text: Sequence[int]) -> Input:
         ids = [*self._open, *text, *self._close]
-        return Input(ids, [0] * len(ids), len(self._open))
+        return Input(ids, [0] * len(ids))
 
     def pair(self, first: Sequence[int], second: Sequence[int]) -> Input:
-        head, tail = [*self._open, *first, *self._between], [*second, *self._close_pair]
-        return Input(head + tail, [0] * len(head) + [self._second_type] * len(tail), len(head))
+        head = [*self._open, *first, *self._between]
+        tail = [*second, *self._close_pair]
+        return Input(head + tail, [0] * len(head) + [self._second_type] * len(tail))
+
+    def _encode_word(self, word: str) -> tuple[int, ...]:
+        # A SentencePiece vocabulary finds "</s>" in a text even when it is told not to.
+        return tuple(token for token in self._plain(word).ids if token not in self._open + self._close)
 
 
 def windows(count: int, size: int, overlap: int) -> list[slice]:
@@ -141,11 +127,11 @@ class Model:
         self.fingerprint: str = settings["fingerprint"]
         """A digest of the checkpoint's content, head and precision; the same on every machine."""
         if self._session.exported:  # A graph that does not fit should fail now, and not at each query.
-            words = self.tokenizer.encode("a test").ids
+            words = self.tokenizer.encode("a test")
             self._session.run(self.tokenizer.pair(words, words))
 
     def run(self, inputs: Sequence[Input]) -> list[Floats]:
-        """A `[rows, values]` array for each input: a row for each token from a reader, else a single row."""
+        """A `[1, values]` array for each input."""
         return self.start(inputs)()
 
     def run_unqueued(self, inputs: Sequence[Input]) -> list[Floats]:
@@ -161,53 +147,30 @@ class Model:
 
 @dataclass(frozen=True)
 class TokenizedText:
-    """A passage for a model to read, with the title that opens each of its windows."""
+    """A passage for a cross-encoder to read."""
 
     body: str
-    title: str = ""
-
-
-@dataclass(frozen=True)
-class ReaderAnswer:
-    """The best answer that an extractive reader found in one text."""
-
-    margin: float
-    """The best span's logit less that of "no answer"."""
-    span: tuple[int, int] | None
-    """Character offsets in the body, widened to whole words. None if the span lies in the title."""
-
-
-@dataclass(frozen=True)
-class _PairInput:
-    owner: int
-    input: Input
-    spans: Sequence[tuple[int, int] | None]
 
 
 def relevance(model: Model, question: str, texts: Sequence[TokenizedText]) -> Callable[[], list[float]]:
     """Start a cross-encoder. The result waits for each text's logit, which is that of its best window."""
-    outputs = _run_windows(model, question, texts)
+    asked = model.tokenizer.encode(both_ends(question.strip(), _MAX_QUESTION_CHARACTERS))
+    asked = _first_and_last(asked, model.room // 4)
+    owners, inputs = [], []
+    for owner, text in enumerate(texts):
+        if ids := model.tokenizer.encode(text.body.rstrip()):
+            for window in windows(len(ids), model.room - len(asked), _OVERLAP):
+                owners.append(owner)
+                inputs.append(model.tokenizer.pair(asked, ids[window]))
+    outputs = model.start(inputs)
 
     def wait() -> list[float]:
-        best = [-np.inf] * len(texts)
-        for window, output in outputs():
-            logits = output[0]  # With several labels, the last means relevant.
+        found: list[list[float]] = [[] for _ in texts]
+        for owner, (logits,) in zip(owners, outputs(), strict=True):
+            # With several labels, the last means relevant.
             logit = logits[0] if len(logits) == 1 else logits[-1] - np.logaddexp.reduce(logits[:-1])
-            best[window.owner] = max(best[window.owner], float(logit) if window.spans else _BLANK)
-        return best
-
-    return wait
-
-
-def answers(model: Model, question: str, texts: Sequence[TokenizedText]) -> Callable[[], list[ReaderAnswer]]:
-    """Start a reader. The result waits for its best answer in each text."""
-    outputs = _run_windows(model, question, texts)
-
-    def wait() -> list[ReaderAnswer]:
-        found: list[list[ReaderAnswer]] = [[] for _ in texts]
-        for window, output in outputs():
-            found[window.owner].append(_best_span(window, output))
-        return [max(candidates, key=lambda answer: answer.margin) for candidates in found]
+            found[owner].append(float(logit))
+        return [max(logits, default=_BLANK) for logits in found]
 
     return wait
 
@@ -216,12 +179,13 @@ def vectors(model: Model, texts: Sequence[str], *, queued: bool = True) -> list[
     """A unit vector for each text: the mean of its overlapping windows."""
     owners, inputs = [], []
     for owner, text in enumerate(texts):
-        ids = model.tokenizer.encode(text).ids
+        ids = model.tokenizer.encode(text)
         for window in windows(len(ids), min(_WINDOW, model.room), _OVERLAP_VECTORS):
             owners.append(owner)
             inputs.append(model.tokenizer.single(ids[window]))
+    outputs = model.run(inputs) if queued else model.run_unqueued(inputs)
     sums: dict[int, Any] = {}
-    for owner, output in zip(owners, model.run(inputs) if queued else model.run_unqueued(inputs), strict=True):
+    for owner, output in zip(owners, outputs, strict=True):
         sums[owner] = sums.get(owner, 0) + output[0]
     return [total / max(float(np.linalg.norm(total)), 1e-12) for total in sums.values()]
 
@@ -259,14 +223,12 @@ def conclusions(judge: Model, pairs: Sequence[tuple[str, str]]) -> list[Conclusi
 
 def judge_replies(judge: Model, wording: tuple[str, str], pairs: Sequence[tuple[str, str]]) -> list[dict[str, float]]:
     """The logit of each one-word reply, for each text and what is asked of it between the halves of `wording`."""
-    encode, prompts = judge.tokenizer.encode, []
-    opening, closing = (encode(half).ids for half in wording)
+    encode = judge.tokenizer.encode
+    opening, closing = map(encode, wording)
+    prompts = []
     for text, asked in pairs:
-        ids = encode(asked).ids
-        if len(ids) > _ASKED_TOKENS:  # What is asked comes first or last in a long message.
-            ids = ids[: _ASKED_TOKENS // 2] + ids[-_ASKED_TOKENS // 2 :]
-        ending = [*opening, *ids, *closing]
-        prompts.append(judge.tokenizer.single(encode(text).ids[: judge.room - len(ending)] + ending))
+        ending = [*opening, *_first_and_last(encode(asked), _ASKED_TOKENS), *closing]
+        prompts.append(judge.tokenizer.single(encode(text)[: judge.room - len(ending)] + ending))
     return [dict(zip(JUDGE_REPLIES, logits.tolist(), strict=False)) for (logits,) in judge.run(prompts)]
 
 
@@ -275,37 +237,9 @@ def both_ends(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[: limit // 2]} {text[-(limit // 2) :]}"
 
 
-def _best_span(window: _PairInput, logits: Floats) -> ReaderAnswer:
-    no_answer = float(logits[0].sum())
-    if not window.spans:
-        return ReaderAnswer(_BLANK, None)
-    starts, ends = logits[window.input.start : window.input.start + len(window.spans)].T
-    padded = np.concatenate([ends, np.full(_MAX_ANSWER - 1, -np.inf)])
-    scores = starts[:, None] + np.lib.stride_tricks.sliding_window_view(padded, _MAX_ANSWER)
-    start, length = divmod(int(scores.argmax()), _MAX_ANSWER)
-    words = [span for span in window.spans[start : start + length + 1] if span and span[0] < span[1]]
-    return ReaderAnswer(float(scores.max()) - no_answer, (words[0][0], words[-1][1]) if words else None)
-
-
-def _run_windows(
-    model: Model, question: str, texts: Sequence[TokenizedText]
-) -> Callable[[], Iterator[tuple[_PairInput, Floats]]]:
-    encode = model.tokenizer.encode
-    asked = encode(both_ends(question.strip(), _MAX_QUESTION_CHARACTERS)).ids
-    if len(asked) > (limit := model.room // 4):
-        asked = asked[: limit // 2] + asked[-(limit // 2) :]  # What is asked comes first or last in a long message.
-    cut = []
-    for owner, text in enumerate(texts):
-        title = encode(f"{text.title}.").ids[: model.room // 8] if text.title else []
-        gap = " " if title else ""
-        body = encode(gap + text.body.rstrip())
-        size = model.room - len(asked) - len(title)
-        for part in windows(len(body.ids), size, _OVERLAP):
-            spans = [(start - len(gap), end - len(gap)) for start, end in body.spans[part]]
-            sequence = model.tokenizer.pair(asked, title + body.ids[part])
-            cut.append(_PairInput(owner, sequence, [*(None for _ in title), *spans]))
-    results = model.start([window.input for window in cut])
-    return lambda: zip(cut, results(), strict=True)
+def _first_and_last(ids: list[int], limit: int) -> list[int]:
+    """At most `limit` tokens. What is asked comes first or last in a long message."""
+    return ids if len(ids) <= limit else ids[: limit // 2] + ids[-(limit // 2) :]
 
 
 class _Session:
@@ -330,21 +264,20 @@ class _Session:
                 raise ValueError(f"its input {name} is none of the integer input_ids, attention_mask, token_type_ids")
         self.exported = "ids" not in self._inputs
         names = [each.name for each in self._session.get_outputs()]
-        self._outputs = _OUTPUTS[head] if set(_OUTPUTS[head]) <= set(names) else names[:1]
-        if self.exported and self._outputs != _OUTPUTS[head] and (head == "answer" or "start_logits" in names):
-            raise ValueError(f"its outputs are {', '.join(names)}, not {', '.join(_OUTPUTS[head])}")
+        self._output = _OUTPUTS[head] if _OUTPUTS[head] in names else names[0]
+        if self._output != _OUTPUTS[head] and "start_logits" in names:  # A question-answering model.
+            raise ValueError(f"its outputs are {', '.join(names)}, not {_OUTPUTS[head]}")
 
     @delaying_exit()
     def run(self, sequence: Input) -> Floats:
-        """A `[rows, values]` array."""
+        """A `[1, values]` array."""
         values = {"ids": sequence.ids, "types": sequence.types, "mask": [1] * len(sequence.ids)}
         feed = {name: np.array([values[_ROLES[name]]], _INTEGERS[kind]) for name, kind in self._inputs.items()}
-        outputs = [np.array(output[0], np.float32) for output in self._session.run(self._outputs, feed)]
+        (batch,) = self._session.run([self._output], feed)
+        output: Floats = np.array(batch[0], np.float32)
         if not self.exported:
-            return outputs[0]
-        if self._head == "answer":
-            return np.stack(outputs, axis=-1)
-        if self._head == "classification" and outputs[0].ndim > 1:
+            return output
+        if self._head == "classification" and output.ndim > 1:
             raise ValueError("it gives a value for each token, so it has no sequence classification head")
-        rows: Floats = np.atleast_2d(outputs[0]).mean(axis=0, keepdims=True)
-        return rows
+        mean: Floats = np.atleast_2d(output).mean(axis=0, keepdims=True)
+        return mean

@@ -15,7 +15,6 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from pathlib import Path
 from queue import PriorityQueue
 from typing import Any, TypeVar
 
@@ -87,7 +86,8 @@ class Scheduler:
     """The queue of gradings, and the threads that run the models. Those are daemons, so exit drops the queue."""
 
     def __init__(self, cores: int) -> None:
-        self._cores, self._numbers = cores, itertools.count()
+        self._cores = cores
+        self._numbers = itertools.count()
         self._runs: PriorityQueue[_ModelRun] = PriorityQueue()
         self._lock = threading.Lock()
         self._waiting: dict[Turn, threading.Event] = {}
@@ -151,9 +151,11 @@ class Scheduler:
             run.result.set_result(output)
 
     def _wait_for_admission(self, turn: Turn) -> None:
-        arrived, woken = time.perf_counter(), threading.Event()
+        arrived = time.perf_counter()
+        woken = threading.Event()
         with self._lock:
-            depth, self._waiting[turn] = len(self._waiting), woken
+            depth = len(self._waiting)
+            self._waiting[turn] = woken
         spend(Spending(queue_depth=depth))
         try:
             while not self._try_to_admit(turn):
@@ -177,7 +179,8 @@ class Scheduler:
             return True
 
     def _check_estimate(self, turn: Turn, running: Sequence[Turn], queued: Sequence[Turn]) -> None:
-        own, left = self._work_left(turn), self._cores * max(turn.time_left, 0)
+        own = self._work_left(turn)
+        left = self._cores * max(turn.time_left, 0)
         before = sum(map(self._work_left, running)) + _HOPE * sum(map(self._work_left, queued))
         if (running or queued) and before + _CAUTION * own > left:
             raise OutOfTimeError("The local models are too busy to meet Limits(deadline=...).")
@@ -246,14 +249,8 @@ def _finish_calls() -> None:
     wait([call for call, pid in _under_way.copy().items() if pid == os.getpid()], _EXIT_WAIT)
 
 
-def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """The cores that this process may run on, capped by its container's CPU limit (cgroup v2 or v1)."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = (int(word) for name in names for word in (cgroup / name).read_text().split())
-        except (OSError, ValueError):
-            continue
-        if quota > 0 and period > 0:
-            return min(cores, math.ceil(quota / period))
-    return cores
+def usable_cores() -> int:
+    """The cores that this process may run on, capped by its container's CPU limit."""
+    import joblib  # type: ignore[import-untyped]  # Slow to import, and only the local models need it.
+
+    return int(joblib.cpu_count())

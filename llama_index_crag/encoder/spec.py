@@ -18,11 +18,10 @@ Providers = tuple[tuple[str, tuple[tuple[str, str], ...]], ...]
 
 CPU = "CPUExecutionProvider"
 
-Head = Literal["classification", "answer", "embedding", "judge"]
+Head = Literal["classification", "embedding", "judge"]
 Precision = Literal["int8", "float32"]
 
 CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
-READER = "deepset/tinyroberta-squad2"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL_CROSS_ENCODER = "cross-encoder/mmarco-mMiniLMv2-L12-H384-v1"
 JUDGE = "google/flan-t5-base"
@@ -35,7 +34,6 @@ MAX_TOKENS = 512
 
 _REVISIONS = {
     CROSS_ENCODER: "233902d25c440f23af6f7d6e94d2946bac0bee0a",
-    READER: "12b287c9df677e28b07f0a023850dba68c997dbf",
     EMBEDDER: "1110a243fdf4706b3f48f1d95db1a4f5529b4d41",
     MULTILINGUAL_CROSS_ENCODER: "1427fd652930e4ba29e8149678df786c240d8825",
     JUDGE: "7bcac572ce56db69c1ea7c8af255c5d7c9672fc2",
@@ -44,7 +42,6 @@ _REVISIONS = {
 
 DOWNLOAD_MEGABYTES = {
     CROSS_ENCODER: 92,
-    READER: 328,
     EMBEDDER: 91,
     JUDGE: 993,
     SMALL_JUDGE: 310,
@@ -77,19 +74,16 @@ class ModelSpec(CopiedShallowly):
         precision: Precision = "int8",
         providers: Sequence[Provider] | None = None,
     ) -> "ModelSpec":
-        """Read a user's argument: a path object, a path-like string or an existing file or folder is no Hub name.
-
-        Only the CPU provider has the int8 operators, so with another one first the precision is float32.
-        """
-        if precision not in ("int8", "float32"):
-            raise ValueError(f"precision is 'int8' or 'float32'; got {precision!r}.")
+        """Read a user's argument: a path object, a path-like string or an existing file or folder is no Hub name."""
         name = os.fspath(model)
         if not name.strip():
             raise ValueError("A model is a Hugging Face name, a folder or an ONNX file; got an empty string.")
         if not isinstance(model, str) or name.startswith((".", "~")) or name.endswith(".onnx") or Path(name).is_dir():
             name = str(Path(name).expanduser().absolute())
         chosen = read_providers(providers)
-        return cls(name, head, "float32" if chosen and chosen[0][0] != CPU else precision, chosen)
+        if chosen and chosen[0][0] != CPU:  # Only the CPU provider has the int8 operators.
+            precision = "float32"
+        return cls(name, head, precision, chosen)
 
     @property
     def is_local(self) -> bool:
@@ -115,23 +109,21 @@ def _unpickle_spec(
     precision: Precision,
     names: Sequence[tuple[str, Sequence[str]]],
 ) -> ModelSpec:
-    if lost := ", ".join(option for _, options in names for option in options):
+    lost = ", ".join(option for _, options in names for option in options)
+    if lost:
         logger.warning("A pickle holds no provider options, so %s runs without %s. Build it anew.", source, lost)
     return ModelSpec(source, head, precision, tuple((name, ()) for name, _ in names))
 
 
-def read_providers(providers: Sequence[Provider] | str | None) -> Providers:
+def read_providers(providers: Sequence[Provider] | None) -> Providers:
     """A user's argument in hashable form. Raises ValueError for a provider that the installed runtime lacks."""
     if not providers:
         return ()
     available = import_onnxruntime().get_available_providers()
     frozen = []
-    for provider in [providers] if isinstance(providers, str) else providers:
-        match (provider, {}) if isinstance(provider, str) else provider:
-            case (str(name), Mapping() as options):
-                frozen.append((name, tuple(sorted((str(key), str(value)) for key, value in options.items()))))
-            case _:
-                raise TypeError("providers is a list of names, or of (name, options) pairs.")
+    for provider in providers:
+        name, options = (provider, {}) if isinstance(provider, str) else provider
+        frozen.append((name, tuple(sorted((key, str(value)) for key, value in options.items()))))
         if name not in available:
             raise ValueError(
                 f"The installed ONNX Runtime has no {name}, only {', '.join(available)}. "
@@ -142,7 +134,8 @@ def read_providers(providers: Sequence[Provider] | str | None) -> Providers:
 
 def announce_downloads(specs: Iterable[ModelSpec]) -> None:
     """Say which of these models the Hub must supply, and their size, before the first byte is fetched."""
-    if not (names := [spec.source for spec in specs if not spec.is_local and not _is_downloaded(spec)]):
+    names = [spec.source for spec in specs if not spec.is_local and not _is_downloaded(spec)]
+    if not names:
         return
     megabytes = sum(DOWNLOAD_MEGABYTES.get(name, 0) for name in names)
     size = f"{megabytes:,} MB" if all(name in DOWNLOAD_MEGABYTES for name in names) else "a progress bar shows the size"

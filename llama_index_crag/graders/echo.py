@@ -45,7 +45,8 @@ def without_echo(question: str, text: str) -> str:
     asked = _read_question(question)
     parts = list(_read_sentences(asked, text)) if asked.words else []
     nothing_else = all(part.hollow for part in parts) and any(asked.words.intersection(p.words) for p in parts)
-    pieces, at = [], 0
+    pieces = []
+    at = 0
     for hollow, group in groupby(parts, key=lambda part: part.hollow):
         run = list(group)
         if hollow and (nothing_else or _repeats(asked, run, text)):

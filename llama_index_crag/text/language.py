@@ -61,7 +61,8 @@ _LATIN = "a-zA-Zß-öø-ɏÀ-ÖØ-Þ\u1e00-\u1eff"
 _WORD = re.compile(f"[{_LATIN}]+")
 _OTHER_SCRIPT = re.compile(r"[^\W\d_\x00-\u036f\u1e00-\u2bff]")
 _DENSE_SCRIPT = re.compile("[\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]")
-_LETTERS_A_WORD, _DENSE_A_WORD = 5, 1.5
+_LETTERS_A_WORD = 5
+_DENSE_A_WORD = 1.5
 _ENGLISH_OPENERS = word_set("is was do are can will has had list tell define")
 
 
@@ -96,11 +97,13 @@ def is_english(text: str) -> bool:
 def is_english_question(question: str) -> bool:
     """Whether a question may be English. It may quote a title or a term in any language."""
     signs = _signs(question)
-    words, foreign = signs.words, len(set(signs.foreign))
+    words = signs.words
+    foreign = len(set(signs.foreign))
     if signs.english:
         opens_foreign = words[0] in _ASKING and foreign > signs.english
         quotes_english = signs.other_script > 2 * signs.english and not _opens_in_english(question, words[0])
-        return not (opens_foreign or quotes_english or (words[0] not in _ENGLISH and not is_english(question)))
+        reads_foreign = words[0] not in _ENGLISH and not is_english(question)
+        return not (opens_foreign or quotes_english or reads_foreign)
     if signs.other_script:
         asks = words and _opens_in_english(question, words[0])
         return bool(asks) or (3 * signs.other_script < len(words) and "？" not in question)
@@ -109,7 +112,8 @@ def is_english_question(question: str) -> bool:
     # "Was ist ...": a name would follow the English word in capitals.
     asks = words[0] in _ASKING or "¿" in question or (words[0] == "was" and words[1] in signs.foreign)
     marked = question.rstrip().endswith("?")
-    return foreign + asks + marked + (marked and not _ASKING.isdisjoint(words)) < 3
+    has_asking_word = marked and not _ASKING.isdisjoint(words)
+    return foreign + asks + marked + has_asking_word < 3
 
 
 def _opens_in_english(question: str, first: str) -> bool:
@@ -125,7 +129,8 @@ def _signs(text: str) -> _Signs:
     other_script = 0.0
     if not text.isascii():
         text = unicodedata.normalize("NFKC", text)
-        dense, letters = len(_DENSE_SCRIPT.findall(text)), len(_OTHER_SCRIPT.findall(text))
+        dense = len(_DENSE_SCRIPT.findall(text))
+        letters = len(_OTHER_SCRIPT.findall(text))
         if dense or letters > 2:  # A lone Greek letter is a symbol.
             other_script = dense / _DENSE_A_WORD + (letters - dense) / _LETTERS_A_WORD
     written = _WORD.findall(text)

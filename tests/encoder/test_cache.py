@@ -1,7 +1,6 @@
 import json
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -28,7 +27,7 @@ def spec(tokenizer, tmp_path, monkeypatch):
 
 
 def logit(spec):
-    return relevance(Model(converted(spec)), "why? " * 50, [TokenizedText("because of the rain " * 40, "Weather")])()[0]
+    return relevance(Model(converted(spec)), "why? " * 50, [TokenizedText("because of the rain " * 40)])()[0]
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta", "electra"])
@@ -107,8 +106,10 @@ def test_a_bad_checkpoint_is_explained(spec, name, content, message):
 
 
 def test_a_missing_head_is_explained(spec):
-    with pytest.raises(ModelError, match="no question answering head"):
-        load_models(replace(spec, head="answer"))
+    weights = Path(spec.source, "model.safetensors")
+    weights.write_bytes(weights.read_bytes().replace(b'"classifier.', b'"qa_outputs.'))
+    with pytest.raises(ModelError, match="no sequence classification head"):
+        load_models(spec)
 
 
 @pytest.mark.parametrize("how", ["wait", "ask"])
@@ -120,7 +121,7 @@ def test_a_failure_is_not_retried_at_once(spec, tokenizer, tmp_path, monkeypatch
         write_checkpoint(tmp_path / "late", tokenizer)
     if how == "wait":
         now = loading.time.monotonic
-        monkeypatch.setattr(loading.time, "monotonic", lambda: now() + 31)
+        monkeypatch.setattr(loading.time, "monotonic", lambda: now() + 6)
     assert load_models(late, retry=how == "ask")[0] is load_models(late)[0]
 
 

@@ -8,7 +8,7 @@ from llama_index_crag.encoder.convert import convert
 from llama_index_crag.encoder.graph import quantize
 from llama_index_crag.encoder.loading import load_models
 from llama_index_crag.encoder.model import Model
-from llama_index_crag.encoder.spec import CROSS_ENCODER, EMBEDDER, JUDGE, READER, ModelSpec
+from llama_index_crag.encoder.spec import CROSS_ENCODER, EMBEDDER, JUDGE, MULTILINGUAL_CROSS_ENCODER, ModelSpec
 
 REFERENCE = json.loads(Path(__file__).with_name("reference.json").read_text())
 
@@ -18,7 +18,7 @@ REFERENCE = json.loads(Path(__file__).with_name("reference.json").read_text())
     ("name", "head", "int8_error"),
     [
         (CROSS_ENCODER, "classification", 0.5),
-        (READER, "answer", 1.5),
+        (MULTILINGUAL_CROSS_ENCODER, "classification", 0.5),
         (EMBEDDER, "embedding", 0.12),
         (JUDGE, "judge", 0.5),
     ],
@@ -30,8 +30,8 @@ def test_outputs_match_the_original_checkpoint(name, head, int8_error, precision
     else:
         convert(spec, tmp_path)
         model = Model(tmp_path)
-    for case in REFERENCE[head]:
-        parts = [model.tokenizer.encode(text).ids for text in case["texts"]]
+    for case in REFERENCE[name]:
+        parts = [model.tokenizer.encode(text) for text in case["texts"]]
         sequence = model.tokenizer.pair(*parts) if len(parts) == 2 else model.tokenizer.single(*parts)
         assert sequence.ids == case["ids"]
         errors = model.run([sequence])[0].ravel() - case["values"]

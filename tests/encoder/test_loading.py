@@ -24,7 +24,7 @@ from llama_index_crag.encoder import loading
 from llama_index_crag.errors import ModelError
 from llama_index_crag.graders import LocalGrader
 
-loading._HUB_PAUSES = 0.2, 0.2
+loading._FIRST_PAUSE = loading._LONGEST_PAUSE = 0.2
 grader = LocalGrader("acme/tiny", judge=None, embedder=None)
 
 def ask(deadline=None):

@@ -13,12 +13,12 @@ from llama_index_crag.encoder.cache import converted, entry_of
 from llama_index_crag.encoder.convert import is_multilingual
 from llama_index_crag.encoder.loading import load_models
 from llama_index_crag.encoder.model import Input, Model, Tokenizer
-from llama_index_crag.encoder.spec import CROSS_ENCODER, READER, ModelSpec
+from llama_index_crag.encoder.spec import CROSS_ENCODER, EMBEDDER, ModelSpec
 from llama_index_crag.errors import ModelError
 from llama_index_crag.graders import LocalGrader
 from tests.support.checkpoints import tokenizer_file, write_checkpoint
 
-SEQUENCE = Input([101, 7, 102, 9, 102], [0, 0, 0, 1, 1], 3)
+SEQUENCE = Input([101, 7, 102, 9, 102], [0, 0, 0, 1, 1])
 EACH_TOKEN = np.array([102, 8, 103, 11, 104])  # Its id, its type and its mask.
 
 
@@ -68,16 +68,15 @@ def test_an_exported_classifier_runs(folder, name, by_file, external):
     assert model.run([SEQUENCE])[0].tolist() == [[pytest.approx(EACH_TOKEN.mean())]]
 
 
-def test_an_exported_reader_runs_whatever_the_order_of_its_outputs(folder):
-    path = export(folder / "reader.onnx", ["end_logits", "start_logits"], integers=TensorProto.INT32)
-    (model,) = load_models(ModelSpec.of(path, "answer"))
-    assert model.run([SEQUENCE])[0].T.tolist() == [EACH_TOKEN.tolist(), (-EACH_TOKEN).tolist()]
+def test_an_export_runs_whatever_its_integers_and_the_order_of_its_outputs(folder):
+    path = export(folder / "model.onnx", ["last_hidden_state", "logits"], integers=TensorProto.INT32)
+    (model,) = load_models(ModelSpec.of(path, "classification"))
+    assert model.run([SEQUENCE])[0].tolist() == [[pytest.approx(EACH_TOKEN.mean())]]
 
 
 @pytest.mark.parametrize(
     ("outputs", "mask", "head", "message"),
     [
-        (["logits"], "attention_mask", "answer", "not start_logits, end_logits"),
         (["start_logits", "end_logits"], "attention_mask", "classification", "not logits"),
         (["last_hidden_state"], "attention_mask", "classification", "no sequence classification head"),
         (["logits"], "pixels", "classification", "input pixels"),
@@ -131,18 +130,18 @@ def test_provider_options_stay_out_of_pickles_and_reprs_but_not_copies(caplog):
 
 def test_another_provider_gets_float32(monkeypatch):
     monkeypatch.setattr("onnxruntime.get_available_providers", lambda: ["CUDAExecutionProvider"])
-    assert ModelSpec.of(READER, "answer", providers=["CUDAExecutionProvider"]).precision == "float32"
+    assert LocalGrader(providers=["CUDAExecutionProvider"]).cross_encoder.precision == "float32"
 
 
 def test_a_bad_provider_is_refused():
     with pytest.raises(ValueError, match=r"no Abacus, only .*CPUExecutionProvider"):
-        ModelSpec.of(READER, "answer", providers=["Abacus"])
-    with pytest.raises(TypeError, match="pairs"):
-        ModelSpec.of(READER, "answer", providers=[3])
+        LocalGrader(providers=["Abacus"])
+    with pytest.raises(TypeError, match="providers"):
+        LocalGrader(providers=[3])
 
 
 def test_the_default_models_are_english():
-    models = load_models(ModelSpec(CROSS_ENCODER, "classification"), ModelSpec(READER, "answer"))
+    models = load_models(ModelSpec(CROSS_ENCODER, "classification"), ModelSpec(EMBEDDER, "embedding"))
     assert [model.multilingual for model in models] == [False, False]
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from llama_index_crag.encoder.loading import load_models
 from llama_index_crag.encoder.model import windows
-from llama_index_crag.encoder.spec import CROSS_ENCODER, READER, ModelSpec
+from llama_index_crag.encoder.spec import CROSS_ENCODER, MULTILINGUAL_CROSS_ENCODER, ModelSpec
 
 
 @given(st.integers(0, 5000), st.integers(2, 500), st.integers(0, 128))
@@ -17,7 +17,7 @@ def test_windows_fit_overlap_and_cover(count, size, overlap):
     assert all(a.stop - b.start >= min(overlap, size // 2) for a, b in pairwise(parts))
 
 
-@pytest.mark.parametrize("spec", [ModelSpec(CROSS_ENCODER, "classification"), ModelSpec(READER, "answer")])
-def test_a_separator_in_text_stays_text(spec):
-    tokenizer = load_models(spec)[0].tokenizer
-    assert not set(tokenizer.single([]).ids) & set(tokenizer.encode("[CLS] a [SEP] <s> b </s>").ids)
+@pytest.mark.parametrize("name", [CROSS_ENCODER, MULTILINGUAL_CROSS_ENCODER])
+def test_a_separator_in_text_stays_text(name):
+    tokenizer = load_models(ModelSpec(name, "classification"))[0].tokenizer
+    assert not set(tokenizer.single([]).ids) & set(tokenizer.encode("[CLS] a [SEP] <s> b </s>"))

@@ -70,7 +70,7 @@ def test_versions_follow_settings_and_not_keys():
     def versions(key):
         llm, other = (OpenAI(model, api_key=key) for model in ("gpt-4o", "gpt-4o-mini"))
         graders = [LLMGrader(llm), LLMGrader(other), LLMGrader(llm, prompt="Be strict."), LexicalGrader()]
-        graders += [LexicalGrader(thresholds=Thresholds(0.5, 0.1)), LocalGrader(), LocalGrader.small()]
+        graders += [LexicalGrader(thresholds=Thresholds(0.5, 0.1)), LocalGrader(), LocalGrader(judge=None)]
         graders += [CascadeGrader(graders[3], g) for g in graders[:2]]
         graders += [EnsembleGrader(graders[:3], quorum) for quorum in (2, 3)]
         return [grader.version for grader in graders]

@@ -1,12 +1,11 @@
-"""`LocalGrader`, and how it grades with a judge. This module's name is part of the version that calibrations hold."""
+"""`LocalGrader`, and how the models' readings of windows become the grades of nodes."""
 
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from copy import copy
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
-from typing import Any, Literal, Protocol, Self
+from functools import cached_property
+from typing import Any, Literal, Self
 
 from llama_index.core.schema import NodeWithScore
 
@@ -18,7 +17,6 @@ from llama_index_crag.encoder.spec import (
     EMBEDDER,
     JUDGE,
     MULTILINGUAL_CROSS_ENCODER,
-    READER,
     Head,
     ModelSpec,
     Precision,
@@ -38,6 +36,7 @@ from llama_index_crag.graders.local.score import (
     is_beyond_the_models,
     is_rival,
     missing_names,
+    preset_name,
     reason_for,
     shipped_weights,
     strip_scores,
@@ -45,6 +44,7 @@ from llama_index_crag.graders.local.score import (
 from llama_index_crag.graders.local.windows import (
     CutText,
     Funnel,
+    Models,
     Window,
     WindowScores,
     cut_into_windows,
@@ -54,6 +54,7 @@ from llama_index_crag.graders.local.windows import (
 )
 from llama_index_crag.runtime.calls import Calls
 from llama_index_crag.runtime.nodes import metadata_lines, origin_of, text_of, title_of
+from llama_index_crag.runtime.options import checked
 from llama_index_crag.runtime.scope import Spending, current_scope, spend
 from llama_index_crag.strips import Passage
 from llama_index_crag.text.language import find_foreign, is_english_question
@@ -63,34 +64,28 @@ from llama_index_crag.verdict import Thresholds, Verdict
 
 ModelName = str | os.PathLike[str]
 OptionalModel = ModelName | Literal["auto"] | None
-_Models = tuple[Model, Model | None, Model | None]
-"""The cross-encoder, the embedder and the judge."""
+
+_MAX_SUBJECTS = 8
+_FIRM_YES = 1.5
+"""The judge's logit that a window needs to be Correct if it repeats the question, which fools the other models."""
+_CLEAR_NO = -0.5
+"""The judge's logit below which a window is never Correct. A page on another drug is as similar as the answer."""
 
 
-class _Grading(Protocol):
-    """A way to grade with local models, and the numbers that were fitted for it."""
-
-    @property
-    def weights(self) -> Weights: ...
-    def load(self) -> object: ...
-    def grade(self, question: str, nodes: Sequence[NodeWithScore], weights: Weights) -> list[Grade]: ...
-
-
+@checked
 class LocalGrader(Grader):
     """The default grader. It runs three small English models on the CPU, and needs no key, no LLM and no PyTorch.
 
     Each node is cut into *windows* of about 160 tokens. An *embedder* finds the windows that are about the same thing
     as the question. A *cross-encoder* scores how relevant those are. A *judge* then says whether the best two hold the
-    answer. A node takes the score of its best window.
+    answer. A node takes the score of its best window. A few rules overrule the models, and `Grade.reason` names the one
+    that applied. Text in another language is "could not grade"; see `multilingual`.
 
-    By default a score of 0.4 is Correct, and one below 0.13 is Incorrect. Incorrect means "surely not here", so most
-    nodes on the right subject are Ambiguous. The thresholds fit the default models only. With others, calibrate or pass
-    `thresholds`.
+    Each model is a Hugging Face name, `name@revision`, a folder or an `.onnx` file. The guide to graders lists the
+    architectures that can be read, the limits on large inputs, and the `Grade.signals`.
 
     Args:
         cross_encoder: The model that scores relevance. The default is `cross-encoder/ms-marco-MiniLM-L6-v2`.
-        reader: Leave this at `"auto"` for today's grader. Any other value, even None, selects the grader of the first
-            release, which is described below. It cannot be combined with a judge.
         judge: A Flan-T5 of any size. `"auto"` is `google/flan-t5-base`, a download of 993 MB, and
             `google/flan-t5-small` has 310 MB. None uses no judge, which suits small machines, but is more easily fooled
             by a passage that is on the topic and lacks the answer.
@@ -99,64 +94,9 @@ class LocalGrader(Grader):
         precision: Whether the weights are converted to `"int8"`, which is smaller and faster, or to `"float32"`.
         providers: ONNX Runtime's execution providers, each a name or `(name, options)`, such as
             `[("CUDAExecutionProvider", {"device_id": 0})]`. None uses the CPU. With another provider first, the weights
-            are float32, and inputs still run one at a time. One that the installed runtime lacks raises `ValueError`,
-            and if none starts, loading raises `ModelError`. Options may hold a key, so a pickle loses them; build the
-            grader in each worker instead.
-        thresholds: The scores at which the verdicts change. None uses those that were fitted for the chosen combination
-            of models.
-
-    **Rules.** A few rules overrule the models' score.
-
-    - A node is never Correct if it has another year or labelled number ("season 9") in place of the question's, or if
-      it has only headings. Nor is it if the judge says a clear no, did not read it, or is unsure of a node that repeats
-      the question.
-    - A node is never Incorrect if the cross-encoder finds it on the topic, or if the models cannot rule it out. They
-      cannot do so for a request such as "extract all the dates", or for a node of a few foreign words. Nor can they for
-      a question of up to three content words that counts records, points at "this contract", or has an acronym that the
-      node spells out.
-    - Otherwise, a node is always Incorrect if it only repeats the question, or is plainly off topic. That means a
-      similarity below 0.2 and a relevance below -10.
-    - A question of two to five parts, and at most 400 characters, is graded part by part. It is Correct only if every
-      part is answered, and each part costs two more runs of the judge.
-    - A broad request, such as "Compare A with B", is graded in the same way on its first eight subjects. The models
-      know few categories: "contains mustard" does not match "allergens".
-
-    **Signals.** `Grade.signals` holds the numbers behind a score. `similarity` is the embedder's cosine, and
-    `relevance` and `judge` are the other two models' logits. `missing_names` is the share of the question's capitalised
-    words that the node lacks. `words` counts the question's content words; above six, `judge` and `missing_names` count
-    for proportionally less.
-
-    **Large inputs.** One grading cuts at most 300,000 characters into windows, and embeds at most 100,000. Beyond that,
-    the text that shares the fewest words with the question goes unread, and `Correction.load` counts it. A node with
-    unread text is never Incorrect. That text is not passed on, unless the request is broad or the models could not have
-    ruled it out. Of a very long question, the models read only the start and the end. Work that depends only on a
-    node's text is remembered in at most 120 MB for each process, which all tenants share.
-
-    **Other languages.** English models give meaningless scores on other languages. So unless the cross-encoder is
-    multilingual, a question or node in another language is "could not grade". The test looks at the script, and at the
-    function words of about twenty languages, in 600 characters of each text. Names, quoted titles, keywords, code and
-    numbers count as English, and so may a short text in Latin letters. Use `LocalGrader.multilingual()` or an
-    `LLMGrader` for other languages.
-
-    **Other models.** Each model is downloaded and converted at first use, and loaded once for the whole process. All
-    queries share one pool of threads, as many as the cores that the process may use, even in a container. The defaults
-    are pinned to a revision. Name a model in one of these ways:
-
-    - A Hugging Face name, `name@revision` or a folder, with `config.json`, `tokenizer.json` and one `model.safetensors`
-      in float32, float16 or bfloat16. The architecture is BERT, RoBERTa, XLM-RoBERTa or ELECTRA, or Flan-T5 for the
-      judge. Any other raises `ModelError` when it is loaded.
-    - For all but the judge, an ONNX export of any architecture. That is a name or folder with `tokenizer.json` and
-      `model.onnx` or `onnx/model.onnx`, or the path of an `.onnx` file with `tokenizer.json` beside it or one folder
-      up. An export runs as it is, whatever `precision` says. It takes `input_ids`, and optionally `attention_mask` and
-      `token_type_ids`. A cross-encoder gives `logits`, a reader `start_logits` and `end_logits`, and an embedder
-      `last_hidden_state`. Without a `config.json` it must take 512 tokens.
-
-    **The first release's grader** has an extractive reader and rules in place of the judge. It discards many more
-    answers, above all paraphrases, and is kept unchanged so that its calibrations still hold.
-    `LocalGrader(reader="deepset/tinyroberta-squad2")` builds it (that model is by deepset, CC BY 4.0, 328 MB). With
-    another cross-encoder or reader it has no embedder, unless you name one. A score of 0.55 is Correct, and one below
-    0.21 is Incorrect, or below 0.23 without a reader. A cascade asks its second grader about best scores from 0.3 to
-    0.69, and about a rejected node that "may answer in other words".
+            are float32. Options may hold a key, so a pickle loses them; build the grader in each worker instead.
+        thresholds: The scores at which the verdicts change. None uses those that were fitted for the shipped models: by
+            default, 0.4 is Correct and below 0.13 is Incorrect. With other models, calibrate or give your own.
     """
 
     unsure: tuple[float, float] = (0.1, 0.55)
@@ -168,7 +108,6 @@ class LocalGrader(Grader):
     def __init__(
         self,
         cross_encoder: ModelName = CROSS_ENCODER,
-        reader: OptionalModel = "auto",
         *,
         judge: OptionalModel = "auto",
         embedder: OptionalModel = "auto",
@@ -176,129 +115,104 @@ class LocalGrader(Grader):
         providers: Sequence[Provider] | None = None,
         thresholds: Thresholds | None = None,
     ) -> None:
-        if reader != "auto" and judge not in ("auto", None):
-            raise ValueError("reader= selects the grader of the first release, which has no judge. Give only one.")
-
-        def spec(model: OptionalModel, head: Head, auto: str | None) -> ModelSpec | None:
-            name = auto if model == "auto" else model
-            return None if name is None else ModelSpec.of(name, head, precision, providers)
+        def optional_spec(model: OptionalModel, head: Head, auto: str) -> ModelSpec | None:
+            if model is None:
+                return None
+            return ModelSpec.of(auto if model == "auto" else model, head, precision, providers)
 
         self.cross_encoder = ModelSpec.of(cross_encoder, "classification", precision, providers)
-        has_default_pair = cross_encoder == CROSS_ENCODER and reader in ("auto", READER)
-        released = spec(reader, "answer", READER), spec(embedder, "embedding", EMBEDDER if has_default_pair else None)
-        # What the same arguments meant in the first release, if it took them.
-        self._released_models = released if reader == judge == "auto" else None
-        self.reader: ModelSpec | None = None
-        self.embedder = spec(embedder, "embedding", EMBEDDER)
-        self.judge = spec(judge, "judge", JUDGE)
-        if reader == "auto":
-            self._use(JudgeGrading(self.cross_encoder, self.embedder, self.judge))
-        else:
-            self._use_reader(*released)
-        self.thresholds = thresholds or self.thresholds
-
-    @classmethod
-    def small(cls, **options: Any) -> Self:
-        """Return the first release's grader with the cross-encoder alone.
-
-        It discards most evidence for long messages and for questions about the user's own situation.
-        `LocalGrader(judge=None)` loses fewer answers.
-
-        Args:
-            **options: Further arguments of `LocalGrader`, such as `thresholds`.
-        """
-        return cls(reader=None, **options)
+        self.embedder = optional_spec(embedder, "embedding", auto=EMBEDDER)
+        self.judge = optional_spec(judge, "judge", auto=JUDGE)
+        self.weights = self._shipped_weights()
+        self.thresholds = thresholds or self.weights.scale
 
     @classmethod
     def multilingual(cls, **options: Any) -> Self:
-        """Return a grader for other languages than English.
+        """Return a grader for other languages than English, with weights and thresholds that were fitted on them.
 
-        It is the first release's grader with `cross-encoder/mmarco-mMiniLMv2-L12-H384-v1` alone (Apache-2.0, 488 MB),
-        and has the weights and thresholds of `small`.
+        Its only model is `cross-encoder/mmarco-mMiniLMv2-L12-H384-v1` (Apache-2.0, 488 MB).
 
         Args:
             **options: Further arguments of `LocalGrader`, such as `thresholds`.
         """
-        return cls(MULTILINGUAL_CROSS_ENCODER, reader=None, **options)
+        options = {"embedder": None, "judge": None, **options}
+        return cls(MULTILINGUAL_CROSS_ENCODER, **options)
 
     @property
     def models(self) -> list[ModelSpec]:
         """Internal: the models that this grader loads."""
-        return [spec for spec in (self.cross_encoder, self.reader, self.embedder, self.judge) if spec]
+        return [spec for spec in (self.cross_encoder, self.embedder, self.judge) if spec]
 
     def warmup(self) -> None:
         """Download, convert and load the models now, so that the first query does not wait for that.
 
-        Converted models are kept in your user cache folder, or in `CRAG_CACHE_DIR`. Once that is filled, nothing is
-        downloaded or written, so it may be read-only and the Hugging Face cache may be deleted. Workers that start
-        together convert a model only once. A model is converted again if its file is damaged or its folder has changed.
-        A Hub model without a revision is never updated: name the new revision, or delete its entry. If the cache cannot
-        be written, a warning is logged and the models are converted at each start.
-
-        Without a warm-up, the first queries wait for the download, or until `Limits.deadline`. If a model fails to
-        load, queries go on as "could not grade". The next attempt waits 30 seconds, and that wait doubles up to 15
-        minutes. If the Hub is blocked, or silent for `HF_HUB_ETAG_TIMEOUT` (10 seconds), the download is retried in the
-        background instead, with a wait that doubles from 5 seconds to 2 minutes. Exit does not wait for such a retry.
-        This method always tries at once.
-
-        A warning gives the size of each download before it starts. A download that stalls midway fails only after the
-        retries of `huggingface_hub`. Raise `HF_HUB_ETAG_TIMEOUT` for a mirror that fetches a file before it answers; a
-        first query then waits that long for a silent mirror too.
+        Converted models are kept in your user cache folder, or in `CRAG_CACHE_DIR`.
 
         Raises:
             ModelError: If a model cannot be downloaded, converted or loaded.
         """
         load_models(*self.models, retry=True)
-        self._grading.load()
+
+    def grade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
+        """Return one `Grade` for each node, in the same order. The first call loads the models.
+
+        If the models cannot meet `Limits.deadline`, the grades are *stepped down* to a rough kind that counts words.
+
+        Raises:
+            ModelError: If a model cannot be loaded. During a query, that counts as "could not grade".
+        """
+        if not nodes:
+            return []
+        models = self._load()
+        weights = self.weights
+        grades: dict[int, Grade] = {}
+        foreign = find_foreign(question, [text_of(node) for node in nodes])
+        if any(foreign) and not models.cross_encoder.multilingual:
+            abstention = NODE_NOT_ENGLISH if is_english_question(question) else NOT_ENGLISH
+            grades = {i: abstention for i, is_foreign in enumerate(foreign) if is_foreign}
+        elif any(foreign) and models != models.without_english():
+            models = models.without_english()
+            weights = shipped_weights(preset_name(embedder=bool(models.embedder), judge=bool(models.judge)))
+        weights = replace(weights, scale=self.thresholds)
+
+        readable = {i: node for i, node in enumerate(nodes) if i not in grades}
+        if sum(len(text_of(node)) for node in readable.values()) > MOST_CHARACTERS:
+            grades |= leave_unread(question, readable, self.thresholds, models.cross_encoder.tokenizer)
+            readable = {i: node for i, node in readable.items() if i not in grades}
+        if readable:
+            reading = _Reading(question, list(readable.values()), models, weights)
+            grades.update(zip(readable, reading.grades(), strict=True))
+        return [grades[i] for i in range(len(nodes))]
 
     async def grade_many_with(self, calls: Calls, pairs: Sequence[Pair]) -> list[list[Grade]]:
         """Internal: grade twice as many pairs at a time as there are cores, so that the models never stand idle."""
         return await ask_each(calls, self, pairs, max(AT_ONCE, 2 * usable_cores()))
 
-    def grade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
-        """Return one `Grade` for each node, in the same order. The first call loads the models.
-
-        If the models cannot meet `Limits.deadline`, the grades are *stepped down* to a rough kind. A node is then
-        Correct if a stretch of it holds 60% of the question's words, and otherwise Ambiguous. It is Incorrect only if
-        all the text was embedded before and lies far from the question. The first release's grader does not step down.
-
-        Raises:
-            ModelError: If a model cannot be loaded. During a query, that counts as "could not grade".
-        """
-        return self._grading.grade(question, nodes, replace(self.weights, scale=self.thresholds)) if nodes else []
-
     def decides(self, grade: Grade) -> bool:
         """Internal: only a subclass does, or a grader with thresholds of the user's."""
-        return type(self) is not LocalGrader or self.thresholds != self._grading.weights.scale
+        return type(self) is not LocalGrader or self.thresholds != self._shipped_weights().scale
 
-    def as_first_released(self) -> Self:
-        """Internal: the grader that the same arguments made in the first release, which a calibration may need."""
-        if self._released_models is None:
-            return self
-        twin = copy(self)
-        twin._use_reader(*self._released_models)
-        if self.thresholds is not self._grading.weights.scale:  # The user chose them.
-            twin.thresholds = self.thresholds
-        return twin
+    def _shipped_weights(self) -> Weights:
+        if self.cross_encoder.source == MULTILINGUAL_CROSS_ENCODER and not (self.embedder or self.judge):
+            return shipped_weights("multilingual")
+        return shipped_weights(preset_name(embedder=bool(self.embedder), judge=bool(self.judge)))
 
-    def _use_reader(self, reader: ModelSpec | None, embedder: ModelSpec | None) -> None:
-        from llama_index_crag.graders.local.released.grading import ReaderGrading  # Loaded only on request.
-
-        self.reader, self.embedder, self.judge, self._released_models = reader, embedder, None, None
-        self._use(ReaderGrading(self.cross_encoder, reader, embedder))
-        if self.unsure is LocalGrader.unsure:  # Neither a subclass nor the user chose it.
-            self.unsure = ReaderGrading.unsure
-
-    def _use(self, grading: _Grading) -> None:
-        self._grading, self.weights, self.thresholds = grading, grading.weights, grading.weights.scale
+    def _load(self) -> Models:
+        """All at once, so that no later question starts a download."""
+        loaded = dict(zip(self.models, load_models(*self.models), strict=True))
+        return Models(
+            cross_encoder=loaded[self.cross_encoder],
+            embedder=loaded[self.embedder] if self.embedder else None,
+            judge=loaded[self.judge] if self.judge else None,
+        )
 
     def _version_parts(self) -> object:
         return [model.fingerprint for model in load_models(*self.models)], dict(self.weights.values)
 
     def __repr__(self) -> str:
-        name, third = ("judge", self.judge) if isinstance(self._grading, JudgeGrading) else ("reader", self.reader)
-        third_source, embedder = (spec and spec.source for spec in (third, self.embedder))
-        return f"LocalGrader({self.cross_encoder.source!r}, {name}={third_source!r}, embedder={embedder!r})"
+        judge = self.judge and self.judge.source
+        embedder = self.embedder and self.embedder.source
+        return f"LocalGrader({self.cross_encoder.source!r}, judge={judge!r}, embedder={embedder!r})"
 
 
 def judge_within(grader: Grader) -> Model | None:
@@ -308,13 +222,6 @@ def judge_within(grader: Grader) -> Model | None:
             with suppress(ModelError):
                 return load_models(each.judge)[0]
     return None
-
-
-_MAX_SUBJECTS = 8
-_FIRM_YES = 1.5
-"""The judge's logit that a window needs to be Correct if it repeats the question, which fools the other models."""
-_CLEAR_NO = -0.5
-"""The judge's logit below which a window is never Correct. A page on another drug is as similar as the answer."""
 
 
 @dataclass(frozen=True)
@@ -327,65 +234,32 @@ class _Finding:
     score: float
 
 
-class JudgeGrading:
-    """Grades with a funnel of up to three models."""
-
-    def __init__(self, cross_encoder: ModelSpec, embedder: ModelSpec | None, judge: ModelSpec | None) -> None:
-        self._specs = cross_encoder, embedder, judge
-        self.weights = shipped_weights(embedder=bool(embedder), judge=bool(judge))
-
-    def load(self) -> _Models:
-        return _loaded(*self._specs)
-
-    def grade(self, question: str, nodes: Sequence[NodeWithScore], weights: Weights) -> list[Grade]:
-        cross_encoder, embedder, judge = self.load()
-        foreign = find_foreign(question, [text_of(node) for node in nodes])
-        if any(foreign) and cross_encoder.multilingual:
-            embedder, judge = (model if model and model.multilingual else None for model in (embedder, judge))
-            weights = replace(shipped_weights(embedder=bool(embedder), judge=bool(judge)), scale=weights.scale)
-            foreign = [False] * len(nodes)
-        abstention = NODE_NOT_ENGLISH if any(foreign) and is_english_question(question) else NOT_ENGLISH
-        grades = {i: abstention for i, is_foreign in enumerate(foreign) if is_foreign}
-        readable = {i: node for i, node in enumerate(nodes) if i not in grades}
-        if sum(len(text_of(node)) for node in readable.values()) > MOST_CHARACTERS:
-            grades |= leave_unread(question, readable, weights.scale, cross_encoder.tokenizer)
-            readable = {i: node for i, node in readable.items() if i not in grades}
-        if readable:
-            reading = _Reading(question, list(readable.values()), (cross_encoder, embedder, judge), weights)
-            grades.update(zip(readable, reading.grades(), strict=True))
-        return [grades[i] for i in range(len(nodes))]
-
-
-@cache
-def _loaded(cross_encoder: ModelSpec, embedder: ModelSpec | None, judge: ModelSpec | None) -> _Models:
-    """All at once, so that no later question starts a download."""
-    models = iter(load_models(*filter(None, (cross_encoder, embedder, judge))))
-    return next(models), next(models) if embedder else None, next(models) if judge else None
-
-
 class _Reading:
     """One question, and the nodes that the models are to read for it.
 
     The nodes are cut into windows only once it is their turn, so that a query which is turned away costs little.
     """
 
-    def __init__(self, question: str, nodes: Sequence[NodeWithScore], models: _Models, weights: Weights) -> None:
-        self._question, self._models, self._weights, self._tokenizer = question, models, weights, models[0].tokenizer
+    def __init__(self, question: str, nodes: Sequence[NodeWithScore], models: Models, weights: Weights) -> None:
+        self._question = question
+        self._models = models
+        self._weights = weights
+        self._tokenizer = models.cross_encoder.tokenizer
         self._passages = [Passage(text_of(n), title_of(n, for_llm=True), origin=origin_of(n)) for n in nodes]
         self._described = [
             (own, [*metadata_lines(node), *_lead_ins(own, self._passages)])
             for node, own in zip(nodes, self._passages, strict=True)
         ]
         subjects = read_request(question).subjects[:_MAX_SUBJECTS]
-        self._parts, self._are_subjects = [fold(part) for part in subjects or parts_of(question)], bool(subjects)
-        self._whole = fold(question) if len(self._parts) > 1 and not subjects and models[2] else ""
+        self._are_subjects = bool(subjects)
+        self._parts = [fold(part) for part in subjects or parts_of(question)]
+        self._whole = fold(question) if len(self._parts) > 1 and not subjects and models.judge else ""
         self._wordings = list(dict.fromkeys([*self._parts, self._whole] if self._whole else self._parts))
 
     def grades(self) -> list[Grade]:
-        _, embedder, judge = self._models
         sizes = [len(passage.text) for passage in self._passages]
         new = sum(len(own.text) for own, lines in self._described if not was_cut_before(own, lines, self._tokenizer))
-        work = estimate_work(sizes, new, len(self._parts), bool(embedder), bool(judge))
+        work = estimate_work(self._models, sizes, new=new, questions=len(self._parts))
         try:
             with scheduler().turn(self._models, work):
                 return self._read_in_full()
@@ -406,14 +280,14 @@ class _Reading:
     @cached_property
     def _funnel(self) -> Funnel:
         windows = [Window(i, *w) for i, cut in enumerate(self._cuts) if i not in self._echoes for w in cut.windows]
-        return Funnel(self._question, windows, *self._models)
+        return Funnel(self._question, windows, self._models)
 
     def _read_in_full(self) -> list[Grade]:
         if not self._funnel.windows:
             return self._grades_from([], [])
         self._funnel.embed(self._wordings)
-        clues = list(map(self._clues, self._parts))
-        readings = [self._read(*each) for each in zip(self._parts, clues, strict=True)]
+        clues = [self._clues(part) for part in self._parts]
+        readings = [self._read(part, found) for part, found in zip(self._parts, clues, strict=True)]
         spend(Spending(unread_windows=len(self._funnel.unread)))
         return self._grades_from(readings, clues)
 
@@ -446,12 +320,14 @@ class _Reading:
         self, readings: Sequence[Sequence[WindowScores]], clues: Sequence[Sequence[Signals]]
     ) -> list[Grade]:
         """Both arguments have an entry for each part of the question."""
-        passages, weights = self._passages, self._weights
+        passages = self._passages
+        weights = self._weights
         worth = [[0.0] * len(passage.strips) for passage in passages]
         by_part = []
         for part, read, found in zip(self._parts, readings, clues, strict=False):
             by_part.append(_best_of_each_node(part, read, found, weights))
-            scores = strip_scores(part, read, passages, {i for i, clue in enumerate(found) if clue["beyond_models"]})
+            beyond_models = {i for i, clue in enumerate(found) if clue["beyond_models"]}
+            scores = strip_scores(part, read, passages, beyond_models)
             worth = [list(map(max, old, new)) for old, new in zip(worth, scores, strict=True)]
 
         unanswered = [max(found.score for found in part.values()) < weights.scale.correct for part in by_part]
@@ -488,7 +364,8 @@ def _best_of_each_node(
     margins = [reading.judge for reading in readings if reading.judge is not None]
     best: dict[int, _Finding] = {}
     for reading in readings:
-        node, text, is_unjudged = reading.window.node, reading.window.text, bool(margins) and reading.judge is None
+        node = reading.window.node
+        is_unjudged = bool(margins) and reading.judge is None
         known = {
             **of_question,
             **clues[node],
@@ -499,7 +376,7 @@ def _best_of_each_node(
             "unjudged": is_unjudged,
             "on_topic": reading.is_on_topic,
             "off_topic": reading.is_off_topic,
-            "echo": not is_unjudged and (reading.judge or 0.0) < _FIRM_YES and adds_little(part, text),
+            "echo": not is_unjudged and (reading.judge or 0.0) < _FIRM_YES and adds_little(part, reading.window.text),
             "judged_no": (reading.judge or 0.0) < _CLEAR_NO,
         }
         signals = {name: float(value) for name, value in known.items() if value is not None}

@@ -33,17 +33,15 @@ def step_down(parts: Sequence[str], passages: Sequence[Passage], scale: Threshol
         return [Grade(0.0, "off topic", warning=_WARNING, signals=signals)] * len(passages)
     by_part = [[_best_share(stems, passage) for passage in passages] for stems in map(stems_of, parts)]
     is_answered = all(max(shares) >= _ENOUGH_WORDS for shares in by_part)
-    return [
-        Grade(
-            scale.correct
-            if is_answered and share >= _ENOUGH_WORDS
-            else scale.incorrect + (scale.correct - scale.incorrect) * share / 2,
-            f"has {share:.0%} of the question's words; there was no time for the models",
-            warning=_WARNING,
-            signals=signals,
-        )
-        for share in map(max, zip(*by_part, strict=True))
-    ]
+    grades = []
+    for share in map(max, zip(*by_part, strict=True)):
+        if is_answered and share >= _ENOUGH_WORDS:
+            score = scale.correct
+        else:
+            score = scale.incorrect + (scale.correct - scale.incorrect) * share / 2
+        reason = f"has {share:.0%} of the question's words; there was no time for the models"
+        grades.append(Grade(score, reason, warning=_WARNING, signals=signals))
+    return grades
 
 
 def _best_share(stems: Sequence[str], passage: Passage) -> float:

@@ -10,7 +10,6 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.resources import files
-from typing import Any
 
 import numpy as np
 
@@ -68,7 +67,8 @@ class Weights:
         """The logistic function of the weighted features, moved into another verdict's band where a rule says so."""
         terms = self.features(signals)
         chance = probability(sum(weight * terms[name] for name, weight in self.values.items()))
-        verdict, low, high = self.scale.verdict(chance), self.scale.incorrect, self.scale.correct
+        verdict = self.scale.verdict(chance)
+        low, high = self.scale.incorrect, self.scale.correct
         # A moved score still rises with the chance, so that confidence keeps ranking such nodes.
         is_in_doubt = signals["beyond_models"] or signals.get("partly_unread")
         if signals["off_topic"] and not is_in_doubt:
@@ -86,16 +86,10 @@ def preset_name(*, embedder: bool, judge: bool) -> str:
     return "+".join(["relevance", *["similarity"] * embedder, *["judge"] * judge])
 
 
-def shipped_weights(*, embedder: bool, judge: bool) -> Weights:
-    fitted = read_shipped_fits(__package__)[preset_name(embedder=embedder, judge=judge)]
-    return Weights(fitted["weights"], Thresholds(fitted["correct"], fitted["incorrect"]))
-
-
 @cache
-def read_shipped_fits(package: str) -> Mapping[str, Any]:
-    """The package's `weights.json`, which holds the weights and thresholds of each preset."""
-    fitted: dict[str, Any] = json.loads(files(package).joinpath("weights.json").read_text(encoding="utf-8"))
-    return fitted
+def shipped_weights(preset: str) -> Weights:
+    fitted = json.loads(files(__package__).joinpath("weights.json").read_text(encoding="utf-8"))[preset]
+    return Weights(fitted["weights"], Thresholds(fitted["correct"], fitted["incorrect"]))
 
 
 def reason_for(verdict: Verdict, signals: Signals) -> str:
@@ -135,18 +129,17 @@ def strip_scores(
 ) -> list[list[float]]:
     """A score for each strip of each passage. Those with 0.5 or more are kept.
 
-    The best-matching strips are kept of the two most promising windows, and of each window within `_REACH` of the best.
-    So are those of the best window of a node whose title the question or the best window names. In a short retrieval
-    every node gives strips, and for a count or an extreme every node that is short enough to be one record, unless it
-    is plainly off topic and from another document.
-
     `readings` come most promising first. They say nothing of the passages `beyond_models`, whose windows are all used.
     """
     rows = [[0.0] * len(passage.strips) for passage in passages]
-    is_short, second_steps = is_short_retrieval(passages), _second_steps(question, readings, passages)
-    leader, needs_records = passages[readings[0].window.node], needs_every_record(question)
+    is_short = is_short_retrieval(passages)
+    needs_records = needs_every_record(question)
+    second_steps = _second_steps(question, readings, passages)
+    leader = passages[readings[0].window.node]
     for rank, reading in enumerate(readings):
-        node, shortfall = reading.window.node, readings[0].promise - reading.promise
+        node = reading.window.node
+        shortfall = readings[0].promise - reading.promise
+        # Trimming saves little on a short retrieval, and a count that lacks one record is wrong.
         is_cheap = is_short or (needs_records and len(passages[node].text) <= _LONGEST_RECORD)
         if reading.is_off_topic:
             is_wanted = shortfall < _REACH / 2 or (is_cheap and not passages[node].is_from_another_document(leader))
@@ -175,7 +168,8 @@ def answer_span(question: str, passage: Passage, reading: WindowScores) -> Span 
 
     A window that opens with "It" or "However" was read with the sentence before it, which may be the one that answers.
     """
-    asked, best = set(content_words(question)), best_strips(question, passage, reading)
+    asked = set(content_words(question))
+    best = best_strips(question, passage, reading)
     first = min(strips_touched(passage, [reading.window.span]), default=0)
     if first and passage.layout[first - 1].kind is Kind.SENTENCE:
         before, *within = (len(asked.intersection(content_words(passage.body(i)))) for i in [first - 1, *best])
@@ -214,7 +208,9 @@ def fit_weights(
     """
     names = list(start.values)
     rows = [np.array([[terms[name] for name in names] for terms in map(start.features, case)]) for case in cases]
-    wanted, share, prior = np.array(answerable, float), np.array(importance), np.array(list(start.values.values()))
+    wanted = np.array(answerable, float)
+    share = np.array(importance)
+    prior = np.array(list(start.values.values()))
     spread = np.concatenate(rows).var(axis=0)
     ridge = pull * np.where(spread > 0, spread, 1e-3)
     weights = prior
@@ -240,7 +236,8 @@ _COMPUTES = re.compile(
     re.IGNORECASE,
 )
 _FEW_WORDS = 3
-_SHORT_TEXT, _SHORT_NODE = 200, 1000
+_SHORT_TEXT = 200
+_SHORT_NODE = 1000
 _ACRONYM = re.compile(r"\b[A-Z]{3,5}\b")
 _THE_ATTACHED = re.compile(r"\bthe (?:attached|uploaded)\b", re.IGNORECASE)
 
@@ -270,15 +267,19 @@ def needs_every_record(question: str) -> bool:
 
 def adds_little(question: str, text: str) -> bool:
     """Whether the text has only the question's words, or repeats the question and goes on about something else."""
-    asked, rest = set(content_words(question)), without_echo(question, text)
+    asked = set(content_words(question))
+    rest = without_echo(question, text)
     said = set(content_words(rest))
     return said <= asked or (rest != text and said.isdisjoint(asked))
 
 
 def missing_names(question: str, words: str) -> float:
     """The share of the question's capitalised words that are not among these content words."""
-    names = set() if question.isupper() else {word[:_STEM] for word in content_words(" ".join(_NAME.findall(question)))}
-    return len(names.difference(word[:_STEM] for word in words.split())) / len(names) if names else 0.0
+    names = {word[:_STEM] for word in content_words(" ".join(_NAME.findall(question)))}
+    if not names or question.isupper():
+        return 0.0
+    missing = names.difference(word[:_STEM] for word in words.split())
+    return len(missing) / len(names)
 
 
 def is_rival(question: str, text: str) -> bool:
@@ -307,7 +308,9 @@ def _labelled_numbers(text: str) -> set[tuple[str, str]]:
     """
     found = set()
     for word, digits in _LABELLED.findall(_ORDINAL.sub(r"\2 \1", text.lower())):
-        label = "year" if YEAR.fullmatch(digits) else "" if len(word) > 1 and word in _NO_LABELS else word
+        label = "" if len(word) > 1 and word in _NO_LABELS else word
+        if YEAR.fullmatch(digits):
+            label = "year"
         found.add((label, digits.replace(",", "").lstrip("0")))
     return found
 

@@ -2,16 +2,9 @@
 
 A window is a run of the text under the node's metadata and headings. The cross-encoder and the embedder learnt from
 short passages, and overlook a sentence deep in a long one. Short windows are also cheaper, since attention grows with
-the square of the length. What does not depend on the question is worked out once for each text, and remembered. A node
-of one strip, such as a lone heading, is read above the node that is known to follow it.
+the square of the length. What does not depend on the question is worked out once for each text, and remembered.
 
-The embedder reads every window. The cross-encoder reads the six most similar ones, and the two that share the rarest
-words with the question. The judge reads the two that are most promising by relevance and similarity together. The
-funnel stops early where it can. If no window is similar or holds half of the question's words, neither of the larger
-models runs. If every window is plainly off topic, the judge does not run.
-
-Of a very long question, the embedder reads 1,000 characters at each end. The other two models read only its first and
-last few dozen tokens.
+The embedder reads every window, the cross-encoder the eight most promising, and the judge the best two.
 """
 
 import re
@@ -125,7 +118,8 @@ def cut_into_windows(passage: Passage, metadata: Sequence[str], tokenizer: Token
         if any(map(str.isalnum, body)):
             lead = fold(_lead(passage, run[0].strip, needs))
             texts.append((span, " ".join(filter(None, [label, lead, body]))))
-    if len(all_metadata := fold(" ".join(metadata))) > _LONGEST_LABEL or not texts:
+    all_metadata = fold(" ".join(metadata))
+    if len(all_metadata) > _LONGEST_LABEL or not texts:
         texts += [((0, 0), piece) for piece in _PIECE.findall(all_metadata)]
     whole = fold("\n".join([*metadata, passage.text]))
     return CutText(tuple((span, text, _word_list(text)) for span, text in texts), whole, _word_list(whole))
@@ -153,9 +147,11 @@ def fold(text: str) -> str:
 def _label(metadata: Sequence[str]) -> str:
     """The entries that fit above a window, the shortest first if not all do."""
     lines = [line for line in map(fold, metadata) if line]
-    room, fitting = _LONGEST_LABEL, set()
+    room = _LONGEST_LABEL
+    fitting = set()
     for line in sorted(lines, key=len):
-        if (room := room - len(line)) >= 0:
+        room -= len(line)
+        if room >= 0:
             fitting.add(line)
     return " ".join(f"{line.rstrip('.')}." for line in lines if line in fitting)
 
@@ -168,7 +164,8 @@ def _lead(passage: Passage, first: int, needs: Sequence[Sequence[int]]) -> str:
 
 def _pieces(passage: Passage, tokenizer: Tokenizer) -> Iterator[_StripPiece]:
     for strip, (start, end) in enumerate(passage.strips):
-        is_long, is_heading = end - start > _LONGEST_PIECE, passage.layout[strip].kind is Kind.HEADING
+        is_long = end - start > _LONGEST_PIECE
+        is_heading = passage.layout[strip].kind is Kind.HEADING
         spans = [piece.span() for piece in _PIECE.finditer(passage.text, start, end)] if is_long else [(start, end)]
         for span in spans:
             yield _StripPiece(strip, span, tokenizer.count(fold(passage.text[slice(*span)])), is_heading)
@@ -178,12 +175,15 @@ def _runs(pieces: Sequence[_StripPiece]) -> Iterator[Sequence[_StripPiece]]:
     """Runs of about equal length, near the window's size. One that is half full ends early at a heading."""
     left = sum(piece.tokens for piece in pieces)
     size = left / max(1, -(-left // _WINDOW_TOKENS))
-    start, filled = 0, 0
+    start = filled = 0
     for i, piece in enumerate(pieces):
         is_full = filled > size / 2 if piece.is_heading else filled + piece.tokens / 2 > size
-        if filled and is_full and left - filled > size / 3 and not (pieces[i - 1].is_heading and filled < 1.5 * size):
+        would_strand_heading = pieces[i - 1].is_heading and filled < 1.5 * size
+        if filled and is_full and left - filled > size / 3 and not would_strand_heading:
             yield pieces[start:i]
-            start, left, filled = i, left - filled, 0
+            start = i
+            left -= filled
+            filled = 0
         filled += piece.tokens
     if pieces:
         yield pieces[start:]
@@ -224,12 +224,15 @@ _MOST_WORDS_SHARED = 2
 _JUDGED = 2
 _MOST_WORK = 100_000
 """The most that one grading embeds, in characters, with `_RUN_COST` for each window. It is about 120 full windows."""
-_JUDGE_COST, _RUN_COST = 9, 100
-"""The cost of judging one character, and of starting any model run. The unit is the work of embedding a character."""
+_JUDGE_COST = 9
+"""The cost of judging one character. The unit is the work of embedding a character."""
+_RUN_COST = 100
+"""The cost of starting any model run."""
 _SIMILARITY_IN_LOGITS = 15.0
 _RIVAL_HANDICAP = 3.0
 _ON_TOPIC_RELEVANCE = 0.0
-_OFF_TOPIC_SIMILARITY, _OFF_TOPIC_RELEVANCE = 0.2, -10.0
+_OFF_TOPIC_SIMILARITY = 0.2
+_OFF_TOPIC_RELEVANCE = -10.0
 _FAR_SIMILARITY = 0.15
 """With no window more similar than this, the question is on another subject, and no larger model is asked."""
 _FAR_RELEVANCE = -11.0
@@ -262,13 +265,24 @@ class WindowScores:
         return is_dissimilar and self.relevance < _OFF_TOPIC_RELEVANCE
 
 
-def estimate_work(sizes: Sequence[int], new: int, questions: int, embedder: bool, judge: bool) -> float:
+class Models(NamedTuple):
+    cross_encoder: Model
+    embedder: Model | None
+    judge: Model | None
+
+    def without_english(self) -> "Models":
+        """For text in another language, on which an English embedder or judge would only add noise."""
+        embedder, judge = (model if model and model.multilingual else None for model in (self.embedder, self.judge))
+        return Models(self.cross_encoder, embedder, judge)
+
+
+def estimate_work(models: Models, sizes: Sequence[int], *, new: int, questions: int) -> float:
     """A funnel's work on texts of these sizes, of which `new` characters were never seen, in characters embedded."""
     windows = sum(-(-size // WINDOW_CHARACTERS) for size in sizes) or 1
     each = _RUN_COST + sum(sizes) / windows
     first_stage = min(each * windows, _MOST_WORK)
-    judging = _JUDGE_COST * each * min(windows, _JUDGED) if judge else 0
-    if not embedder:
+    judging = _JUDGE_COST * each * min(windows, _JUDGED) if models.judge else 0
+    if not models.embedder:
         return questions * (first_stage + judging)
     ranking = each * min(windows, _MOST_SIMILAR + _MOST_WORDS_SHARED)
     return first_stage * new / max(sum(sizes), 1) + questions * (ranking + judging)
@@ -280,18 +294,12 @@ class Funnel:
     Past a cap, those that share the fewest words with the question are left in `unread`.
     """
 
-    def __init__(
-        self,
-        question: str,
-        windows: Sequence[Window],
-        cross_encoder: Model,
-        embedder: Model | None,
-        judge: Model | None,
-    ) -> None:
-        self._cross_encoder, self._embedder, self._judge = cross_encoder, embedder, judge
+    def __init__(self, question: str, windows: Sequence[Window], models: Models) -> None:
+        self._cross_encoder, self._embedder, self._judge = models
         self.windows, self.unread = _within_the_cap(question, windows)
+        texts = [window.text for window in self.windows] if self._embedder else []
         with _cache_lock:
-            self._vectors = {w.text: _vectors.get((embedder, text_key(w.text))) for w in self.windows if embedder}
+            self._vectors = {text: _vectors.get((self._embedder, text_key(text))) for text in texts}
         self._similarities: dict[str, Floats] = {}
         self._relevances: dict[str, Floats] = {}
 
@@ -343,7 +351,8 @@ class Funnel:
         if self._embedder:
             promise = promise + _SIMILARITY_IN_LOGITS * self._similarities[question]
             similarities = np.max([self._similarities[wording] for wording in wordings], axis=0).tolist()
-        scores = zip(self.windows, similarities, np.max(relevances, axis=0).tolist(), promise.tolist(), strict=True)
+        best_relevances = np.max(relevances, axis=0).tolist()
+        scores = zip(self.windows, similarities, best_relevances, promise.tolist(), strict=True)
         readings = sorted((WindowScores(*each) for each in scores), key=lambda reading: -reading.promise)
         is_settled = may_stop_early and not self.unread and all(reading.is_off_topic for reading in readings)
         if self._judge and not is_settled:
@@ -365,8 +374,8 @@ class Funnel:
             if self._embedder:
                 nearest = np.argsort(-self._similarities[question], kind="stable")[:_MOST_SIMILAR].tolist()
                 weights = _weigh_shared_words(question, self.windows)
-                sharing = sorted(filter(weights.__getitem__, read), key=lambda i: -weights[i])[:_MOST_WORDS_SHARED]
-                read = sorted({*nearest, *sharing})
+                sharing = sorted((i for i in read if weights[i]), key=lambda i: -weights[i])
+                read = sorted({*nearest, *sharing[:_MOST_WORDS_SHARED]})
             logits = relevance(self._cross_encoder, question, [TokenizedText(self.windows[i].text) for i in read])()
             self._relevances[question] = np.full(len(self.windows), min(logits), np.float32)
             self._relevances[question][read] = logits

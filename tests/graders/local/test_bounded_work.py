@@ -12,7 +12,6 @@ import pytest
 from llama_index_crag import CorrectivePostprocessor, Limits, Policy, Refiner, Thresholds, Verdict
 from llama_index_crag.encoder import model
 from llama_index_crag.encoder.scheduler import OutOfTimeError, Scheduler, scheduler, usable_cores
-from llama_index_crag.encoder.spec import READER
 from llama_index_crag.graders import CachedGrader, CascadeGrader, EnsembleGrader, LocalGrader
 from llama_index_crag.graders.calibrated import CalibratedGrader, Curve, Scoring
 from llama_index_crag.graders.local.windows import forget_texts
@@ -145,11 +144,10 @@ def test_a_stepped_down_search_result_must_share_the_questions_words(overload):
     assert texts(correct([PARAPHRASE], fallback=FixedSource(STRANGER, ANSWER))) == [PARAPHRASE, ANSWER]
 
 
-@pytest.mark.parametrize("options", [{"policy": Policy.strict()}, {"grader": LocalGrader(reader=READER)}])
-def test_a_query_that_may_not_step_down_is_shed(overload, options):
+def test_a_query_that_may_not_step_down_is_shed(overload):
     overload()
-    correction = correct([ANSWER], **options)
-    assert (correction.ungraded, correction.load.service, correction.refused) == (True, "shed", "policy" in options)
+    correction = correct([ANSWER], policy=Policy.strict())
+    assert (correction.ungraded, correction.load.service, correction.refused) == (True, "shed", True)
 
 
 def test_a_stepped_down_grade_is_not_cached_or_calibrated_and_yields_to_a_second_grader(overload, monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 from llama_index.core.schema import MetadataMode, NodeRelationship
 
 from llama_index_crag import CorrectivePostprocessor, Refiner, Thresholds, Verdict
-from llama_index_crag.encoder.spec import CROSS_ENCODER, READER
+from llama_index_crag.encoder.spec import CROSS_ENCODER
 from llama_index_crag.errors import ModelError
 from llama_index_crag.graders import CachedGrader, CascadeGrader, LLMGrader, LocalGrader
 from llama_index_crag.graders.calibrated import CalibratedGrader, Curve, Scoring
@@ -141,7 +141,7 @@ def test_a_subclass_keeps_its_own_band():
     class Wide(LocalGrader):
         unsure = (0.1, 0.95)
 
-    assert Wide().unsure == Wide().as_first_released().unsure == Wide.small().unsure == (0.1, 0.95)
+    assert Wide().unsure == Wide.multilingual().unsure == (0.1, 0.95)
 
 
 def test_only_the_metadata_that_the_generator_sees_is_read():
@@ -343,7 +343,7 @@ def test_a_missing_or_unfit_judge_fails_at_first_use(tmp_path):
             grader.grade(QUESTION, nodes(ANSWER))
 
 
-@pytest.mark.parametrize("options", [{"precision": "int4"}, {"judge": ""}, {"reader": READER, "judge": "a/judge"}])
+@pytest.mark.parametrize("options", [{"precision": "int4"}, {"judge": ""}, {"thresholds": (0.5, 0.2)}])
 def test_bad_options_raise(options):
-    with pytest.raises(ValueError, match=r"got|only one"):
+    with pytest.raises(ValueError, match="got"):
         LocalGrader(**options)
