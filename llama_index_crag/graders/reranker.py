@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from copy import copy
-from itertools import product
 from typing import Annotated, Any, Literal
 
 from llama_index.core.base.llms.base import BaseLLM
@@ -13,8 +11,7 @@ from llama_index.core.schema import NodeWithScore, QueryBundle, TextNode
 from pydantic import FiniteFloat, Strict
 
 from llama_index_crag.errors import GradingError
-from llama_index_crag.graders.base import Grade, Grader, TwoModeGrader, WrappingGrader, settings_of
-from llama_index_crag.graders.cached import uncached
+from llama_index_crag.graders.base import Grade, TwoModeGrader, settings_of
 from llama_index_crag.graders.echo import is_echo, without_echo
 from llama_index_crag.runtime.calls import Calls
 from llama_index_crag.runtime.llm_caller import keyless_copy
@@ -136,30 +133,6 @@ class RerankerGrader(CopiedShallowly, TwoModeGrader):
                 )
         self._saw_logits = True
         return "logit"
-
-
-def with_saved_scales(grader: Grader, version: str) -> Grader:
-    """The grader, or a copy with `scale="logit"` in place of "auto" wherever that gives it this version.
-
-    In the first release, a reranker's scale became "logit" while it graded, and calibrations hold that version.
-    """
-    variants = [grader, *_scale_variants(grader)]
-    return next((variant for variant in variants if uncached(variant).version == version), grader)
-
-
-def _scale_variants(part: Any) -> list[Any]:
-    """A grader, or an attribute of one, with each "auto" reranker inside it left alone or set to logits."""
-    if isinstance(part, RerankerGrader) and part.scale == "auto":
-        choices = {"scale": ["auto", "logit"]}
-    elif isinstance(part, WrappingGrader):
-        choices = {name: _scale_variants(value) for name, value in vars(part).items()}
-    else:
-        return list(product(*map(_scale_variants, part))) if type(part) is tuple else [part]
-    variants = []
-    for values in product(*choices.values()):
-        variants.append(copy(part))
-        vars(variants[-1]).update(zip(choices, values, strict=True))
-    return variants
 
 
 def _nodes_to_rank(question: str, nodes: Sequence[NodeWithScore]) -> dict[int, NodeWithScore]:
