@@ -1,17 +1,13 @@
 """Log files: appending records as JSON Lines, and reading them back. Nothing here loads LlamaIndex."""
 
 import gzip
-import hashlib
 import io
 import json
 import os
-import sqlite3
 import sys
 import time
 import zlib
-from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +15,8 @@ FORMAT = 1
 Record = dict[str, Any]
 PathLike = str | os.PathLike[str]
 
-_LOCK_WAIT, _LOCK_POLL = 0.05, 0.0005
+_LOCK_WAIT_SECONDS = 0.05
+_LOCK_POLL_SECONDS = 0.0005
 _GZIP = b"\x1f\x8b"
 _START = '{"format":'
 _MOST_FOREIGN_LINES = 1000
@@ -29,18 +26,14 @@ _MOST_FOREIGN_LINES = 1000
 class JsonLines:
     """A monitor's sink that appends each record to a file, as one line of JSON. `Monitor(path)` makes one for you.
 
-    The file is opened for each record, so it can be rotated or deleted at any time. A line that a crash left unfinished
-    costs only that record. Processes may share the file on a local POSIX file system. On Windows or NFS, give each
-    process its own.
+    The file is opened for each record, so it can be rotated at any time. Processes may share it on a local POSIX file
+    system. On Windows or NFS, give each process its own.
 
     Args:
-        path: The log file. It is created with any missing folders, and only its owner can read it (mode 0600).
+        path: The log file, which is plain text. It is created with any missing folders, and only its owner can read it.
 
     Attributes:
         path: The file's absolute path.
-
-    Raises:
-        ValueError: If the name ends in `.gz`. Logs are written as plain text; compress them once they are rotated.
     """
 
     def __init__(self, path: PathLike) -> None:
@@ -101,37 +94,37 @@ class LogReader(Iterator[Record]):
         return next(self._records)
 
     def _read(self, path: Path) -> Iterator[Record]:
-        foreign, ours = 0, False
+        foreign_lines = 0
+        is_log = False
         for number, line in enumerate(self._lines(path), 1):
-            if not (line := line.strip("\ufeff\0 \t\r\n")):
+            line = line.strip("\ufeff\0 \t\r\n")
+            if not line:
                 continue
             value = _parse_or_none(line)
-            # An application's own lines may have a "format" too.
-            is_record = isinstance(value, dict) and isinstance(value.get("time"), str) and "verdict" in value
-            version = value.get("format") if is_record else None
-            if type(version) is int and version > FORMAT:
+            version = _format_of(value)
+            if version == FORMAT:
+                is_log = True
+                yield value
+                continue
+            if version > FORMAT:
                 raise ValueError(
                     f"{path}, line {number}: the record has format {version}, and this release reads up to {FORMAT}. "
                     "Upgrade llama-index-crag."
                 )
-            if version == FORMAT:
-                ours = True
-                yield value
-                continue
             self.skipped += 1
-            foreign += 1
-            ours = ours or (value is None and _START.startswith(line[: len(_START)]) and line != "{")
-            if foreign > _MOST_FOREIGN_LINES and not ours:
+            foreign_lines += 1
+            is_torn_record = value is None and line != "{" and _START.startswith(line[: len(_START)])
+            is_log = is_log or is_torn_record
+            if foreign_lines > _MOST_FOREIGN_LINES and not is_log:
                 break
-        if foreign and not ours:
+        if foreign_lines and not is_log:
             raise ValueError(f"{path} is not a log of queries. Write one with monitor= or crag ask --log.")
 
     def _lines(self, path: Path) -> Iterator[str]:
         with path.open("rb") as file:
             try:
-                data: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == _GZIP else file
-                encoding = "utf-16" if data.peek(2)[:2] in (BOM_UTF16_LE, BOM_UTF16_BE) else "utf-8"
-                with io.TextIOWrapper(data, encoding=encoding, errors="replace") as lines:
+                data: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
+                with io.TextIOWrapper(data, encoding=_encoding_of(data.peek(4)), errors="replace") as lines:
                     yield from lines
             except EOFError:  # An archive that was cut short.
                 self.skipped += 1
@@ -142,8 +135,8 @@ class LogReader(Iterator[Record]):
 def read_log(path: PathLike | Iterable[PathLike], *more: PathLike) -> LogReader:
     """Return an iterator over the records of one or more logs. Each record is a dict, as the monitor wrote it.
 
-    The files are read line by line, so a log of any size takes little memory. They may be plain or gzipped, in UTF-8 or
-    UTF-16. Lines that are damaged or hold no record are passed over, and counted in the iterator's `skipped`.
+    The files are read line by line, and may be gzipped. Lines that are damaged or hold no record are passed over, and
+    counted in the iterator's `skipped`.
 
     Args:
         path: A log file, or a list of them.
@@ -154,32 +147,38 @@ def read_log(path: PathLike | Iterable[PathLike], *more: PathLike) -> LogReader:
         ValueError: If a path is a folder. It is also raised while iterating, for a file that is no log, a damaged gzip
             file, or a record in the format of a later release.
     """
-    return LogReader([*([path] if isinstance(path, str | os.PathLike) else path), *more])
+    paths = [path] if isinstance(path, str | os.PathLike) else path
+    return LogReader([*paths, *more])
+
+
+def check_appendable(path: Path) -> None:
+    """Raise `ValueError` if a record would damage this file."""
+    with path.open("rb") as file:
+        start = file.read(4)
+    if start.startswith(_GZIP) or _encoding_of(start) != "utf-8":
+        raise ValueError(f"{path} is compressed or UTF-16, so a record would damage it.")
+    try:
+        next(read_log(path), None)
+    except ValueError:
+        raise ValueError(f"{path} holds something other than a log of queries.") from None
 
 
 class WithoutRepeats(Iterable[Record]):
     """The records, less those whose id and time were met before, as in logs that overlap. `repeats` counts those."""
 
     def __init__(self, records: Iterable[Record]) -> None:
-        self._records, self.repeats = records, 0
+        self._records = records
+        self.repeats = 0
 
     def __iter__(self) -> Iterator[Record]:
-        # A database without a name moves to a temporary file as it grows, so memory stays bounded.
-        with closing(sqlite3.connect("")) as seen:
-            seen.executescript("PRAGMA cache_size = -32000; CREATE TABLE seen (digest BLOB PRIMARY KEY) WITHOUT ROWID")
-            for record in self._records:
-                if not record.get("id") or self._is_new(seen, record):
-                    yield record
-                else:
-                    self.repeats += 1
-
-    @staticmethod
-    def _is_new(seen: sqlite3.Connection, record: Record) -> bool:
-        digest = hashlib.blake2b(ascii((record["id"], record.get("time"))).encode(), digest_size=12).digest()
-        try:
-            return bool(seen.execute("INSERT OR IGNORE INTO seen VALUES (?)", (digest,)).rowcount)
-        except sqlite3.OperationalError as error:
-            raise OSError(f"A log this long needs a temporary file ({error}). Free space, or set TMPDIR.") from error
+        seen = set()
+        for record in self._records:
+            key = f"{record.get('id')} {record.get('time')}"
+            if record.get("id") and key in seen:
+                self.repeats += 1
+            else:
+                seen.add(key)
+                yield record
 
 
 def is_fully_graded(record: Mapping[str, Any]) -> bool:
@@ -192,14 +191,27 @@ def _lock(file: int) -> None:
     if sys.platform != "win32":
         import fcntl
 
-        until = time.monotonic() + _LOCK_WAIT
+        until = time.monotonic() + _LOCK_WAIT_SECONDS
         while time.monotonic() < until:
             try:
                 return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                time.sleep(_LOCK_POLL)
+                time.sleep(_LOCK_POLL_SECONDS)
             except OSError:  # A file system without locks.
                 return
+
+
+def _encoding_of(start: bytes) -> str:
+    """A log is UTF-8, unless it has passed through a tool such as PowerShell, which marks what it wrote."""
+    from bs4.dammit import EncodingDetector  # Slow to import, and not needed to write a log.
+
+    return EncodingDetector.strip_byte_order_mark(start)[1] or "utf-8"
+
+
+def _format_of(value: Any) -> int:
+    """The format of a record, or 0 for anything else. An application's own lines may have a "format" too."""
+    is_record = isinstance(value, dict) and isinstance(value.get("time"), str) and "verdict" in value
+    return int(value["format"]) if is_record and isinstance(value.get("format"), int) else 0
 
 
 def _parse_or_none(line: str) -> Any:

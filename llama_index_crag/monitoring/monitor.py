@@ -45,53 +45,16 @@ Sink = Callable[[Record], object]
 class Monitor:
     """Gives one record for each query to each sink, and to LlamaIndex's event handlers.
 
-    The postprocessor writes the record after the correction, and so does an engine's `retrieve`. An engine's query
-    writes it after the answer, which for a stream is when that ends, fails or is dropped. A record is a dictionary
-    that is safe to turn into JSON. A key that is marked optional is there only if it has a value.
-
-    | Key | Meaning |
-    |---|---|
-    | `format`, `id`, `time` | The format's version, which is 1; the correction's id; when it was written, in UTC. |
-    | `tenant`, `shadow`, `request`, `verdict`, `final_verdict`, `confidence` | As in `Correction`. |
-    | `refused`, `ungraded`, `stale`, `thresholds`, `usage`, `stages` | As in `Correction`. |
-    | `outcome`, `refused_by`, `action`, `load` | Optional. As in `Correction`. |
-    | `seconds` | The time of the whole correction, without retrieval and generation. |
-    | `failure` | "", the class of the exception that ended the query, or "abandoned" for an unfinished stream. |
-    | `grades` | Each retrieved node's `source_id`, `document`, `score`, `verdict`, `stale`, `size` and `kept`. |
-    | `hops` | Each search's `source`, `outcome`, `grades` (each with a `url`), and what its guard did, as in `Hop`. |
-    | `looks` | Optional. Each deeper look into your own index, with the keys of a hop. |
-    | `unsupported` | Optional. How many sentences the answer check flagged. |
-    | `unseen` | Optional. The tenant's queries that a `Shadow` has `sampled_out` or `dropped` since its last record. |
-
-    Whenever LlamaIndex has a span handler, such as OpenInference's, each step is also a span. That needs no monitor.
-    A span's result is a dictionary of its attributes. Under OpenInference, each is also an OpenTelemetry attribute
-    named `crag.NAME`, as in `crag.verdict`. Sizes are in characters. The span of a whole correction or batch is named
-    after its method, as in `CorrectivePostprocessor.acorrect`.
-
-    | Span | Attributes | With `text=True` |
-    |---|---|---|
-    | The whole correction | `id`, `verdict`, `confidence`, `final_verdict`, `refused`, sizes | `question`, `evidence` |
-    | `crag.grade` | `grader`, `verdict`, `confidence`, and the lists `scores`, `verdicts` and `sizes` | `reasons` |
-    | `crag.search` | `source`, `outcome`, `nodes`, `characters`, `attempts`, `cached`, `credits` | `query`, `error` |
-    | `crag.look_deeper` | `nodes`, `characters`, `kept_nodes`, `kept_characters` | |
-    | `crag.refine` | `nodes`, `characters`, `kept_nodes`, `kept_characters` | `strips` |
-    | `crag.check` | `id`, `sentences`, `characters`, `nodes`, `unsupported` | `unsupported_sentences` |
-    | `crag.clarify`, `crag.hand_over` | `action` | `message` |
-    | A whole batch, `crag.grade_batch` | `questions` | |
+    The postprocessor writes the record after the correction, and an engine after the answer. It is a dictionary that is
+    safe to turn into JSON. The manual lists its keys under Formats, and the spans under Monitoring.
 
     Args:
         *sinks: Paths of JSON Lines files, or plain functions of a record, such as `Metrics()`. They run on the query's
             thread or event loop, so a slow one should only put the record on a queue. Under a background `Shadow`,
             its thread calls them. A sink that fails never fails a query, and is logged at most once a minute.
-        text: Whether records and this package's spans hold text, which is not redacted. A record then also has
-            `question`, `answer`, `warnings`, `message` and `unsupported_sentences`; each grade has `title`, `reason`,
-            `text` and `kept_spans`; and each hop has `query` and `error`. `crag label` and the report's topics need
-            that. Only an engine's record has `answer`, and only a retrieved node of which something was kept has
-            `kept_spans`. Even without it, a record names documents and the addresses of web results. LlamaIndex's own
-            spans and events hold text whatever this says.
-
-    Raises:
-        TypeError: If a sink is neither a path nor a plain function, or `text` is not True or False.
+        text: Whether records and this package's spans hold questions, passages and answers, which are not redacted.
+            `crag label` and the report's topics need that. Even without it, a record names documents and the addresses
+            of web results, and LlamaIndex's own spans and events hold text.
     """
 
     def __init__(self, *sinks: Sink | str | os.PathLike[str], text: bool = False) -> None:
@@ -118,12 +81,12 @@ class Monitor:
             answer: Its answer, if that is known.
             failure: The class name of the exception that ended it, if one did.
         """
-        moment = None
-        for sink in (*self.sinks, dispatch) if _has_handlers() else self.sinks:
+        sinks = (*self.sinks, dispatch) if _has_handlers() else self.sinks
+        moment = _now()
+        for sink in sinks:
             try:
                 record = record_of(correction, text=self.text, answer=answer, failure=failure)
-                record["time"] = moment = moment or record["time"]
-                sink(record)
+                sink(record | {"time": moment})
             except Exception as error:
                 name = getattr(sink, "__name__", type(sink).__name__)
                 self._log.warn(f"The sink {name} failed, and misses a record: {describe_error(error)}")
@@ -133,7 +96,7 @@ class CorrectionEvent(BaseEvent):
     """The event that LlamaIndex's instrumentation handlers get for each query, whether or not a monitor is set.
 
     Attributes:
-        record: The query's record, as `Monitor` describes it. It holds text only under `Monitor(text=True)`.
+        record: The query's record, as a monitor's sinks get it. It holds text only under `Monitor(text=True)`.
     """
 
     record: Record
@@ -146,28 +109,7 @@ class CorrectionEvent(BaseEvent):
 class Metrics:
     """A sink that turns records into OpenTelemetry metrics. It needs the extra `llama-index-crag[otel]`.
 
-    Pass it to a monitor, as in `Monitor("crag.jsonl", Metrics())`. The tenant is not a label, since tenants can be
-    many. In Prometheus a name has underscores for its dots, a counter's ends in `_total`, and a time's in `_seconds`.
-
-    | Metric | What it measures | Labels |
-    |---|---|---|
-    | `crag.queries` | Queries. | `verdict`, `final_verdict`, `ungraded`, `stale`, `shadow` |
-    | `crag.outcomes` | Queries whose outcome is known. | `outcome`, `refused_by`, `verdict`, `after_refusal` |
-    | `crag.refusals` | Refused queries. | `shadow` |
-    | `crag.failures` | Queries that raised or were abandoned. | `failure`, `shadow` |
-    | `crag.looks` | Deeper looks into your own index. | `outcome`, `after_refusal` |
-    | `crag.fallbacks` | Searches. | `source`, `outcome`, `cached` |
-    | `crag.credits` | Search credits spent. | `source` |
-    | `crag.tokens` | LLM tokens spent on correcting. | `kind` |
-    | `crag.breaker.open` | 1 unless the breaker was closed at this process's last search. | `source` |
-    | `crag.budget.left` | The budget that was left after this process's last search. | `source` |
-    | `crag.duration` | Seconds for a whole correction, as a histogram. | `shadow` |
-    | `crag.stage.duration` | Seconds for one stage, as a histogram. | `stage` |
-    | `crag.service` | Queries that asked a local model, by how fully they were graded. | `service`, `shadow` |
-    | `crag.queue.depth` | Gradings that were ahead of a query's, as a histogram. | `shadow` |
-    | `crag.queue.wait` | Seconds that a query waited for the local models, as a histogram. | `shadow` |
-    | `crag.unread.windows` | Windows of text that no model read. | `shadow` |
-    | `crag.shadow.unseen` | Queries that a `Shadow` left out, which no other metric counts. | `reason` |
+    Pass it to a monitor, as in `Monitor("crag.jsonl", Metrics())`. The manual lists the metrics under Monitoring.
 
     Args:
         provider: The meter provider to feed. By default, and after pickling, it is the global one.
@@ -264,7 +206,8 @@ class WarningsLog:
         return WarningsLog, ()
 
     def warn(self, message: str) -> None:
-        now, last = time.monotonic(), self._logged.get(message)
+        now = time.monotonic()
+        last = self._logged.get(message)
         if last is None or now - last >= _QUIET_SECONDS:
             if len(self._logged) >= _REMEMBERED_WARNINGS:
                 self._logged.clear()
@@ -288,7 +231,9 @@ class Reporter:
         """The reporter for the argument `monitor=`."""
         if monitor is None:
             return cls(Monitor())
-        return cls(monitor if isinstance(monitor, Observer) and not isinstance(monitor, type) else Monitor(monitor))
+        if isinstance(monitor, Observer) and not isinstance(monitor, type):
+            return cls(monitor)
+        return cls(Monitor(monitor))
 
     @property
     def tracer(self) -> tracing.Tracer | None:
@@ -306,7 +251,8 @@ class Reporter:
 
     def report(self, run: Run, correction: Correction, answer: str | None = None, failure: str = "") -> None:
         """Report a run that is over. Under a `Shadow`, the monitor hears of it later, or only as a count."""
-        (run.shadowing.report if run.shadowing else self.observe)(correction, answer, failure)
+        tell = run.shadowing.report if run.shadowing else self.observe
+        tell(correction, answer, failure)
 
     def report_failure(self, run: Run, question: object, error: BaseException) -> None:
         """Report a query that raised before it had a correction."""
@@ -320,13 +266,14 @@ def record_of(correction: Correction, *, text: bool = False, answer: str | None 
 
     `failure` is the class name of the exception that ended the query, or "abandoned" for a stream not read to its end.
     """
-    stored, originals = stored_form(correction), iter(correction.originals)
+    stored = stored_form(correction)
+    originals = iter(correction.originals)  # In the order of the grades, the looks and the hops.
     grades = [_grade_record(grade, next(originals, _NO_ORIGINAL), text) for grade in stored["grades"]]
     looks = [_hop_record(look, originals, text) for look in stored["looks"]]
     record = {
         "format": FORMAT,
         "id": correction.id,
-        "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
+        "time": _now(),
         **_pick(stored, *_DECISION),
         "failure": failure,
         "thresholds": stored["thresholds"],
@@ -339,8 +286,11 @@ def record_of(correction: Correction, *, text: bool = False, answer: str | None 
     optional["unsupported"] = len(correction.unsupported)
     if text:
         for grade, original in zip(record["grades"], correction.originals, strict=False):
-            grade |= {"kept_spans": [*map(list, original.kept_spans)]} if original.kept_spans else {}
-        record |= _pick(stored, "question", "warnings") | ({} if answer is None else {"answer": answer})
+            if original.kept_spans:
+                grade["kept_spans"] = [list(span) for span in original.kept_spans]
+        record |= _pick(stored, "question", "warnings")
+        if answer is not None:
+            record["answer"] = answer
         optional |= {"unsupported_sentences": stored["unsupported"], "message": correction.message}
     return record | {name: value for name, value in optional.items() if value}
 
@@ -357,8 +307,14 @@ def _grade_record(grade: Record, original: Original, text: bool) -> Record:
 def _hop_record(hop: Record, originals: Iterator[Original], text: bool) -> Record:
     pairs = ((grade, next(originals, _NO_ORIGINAL)) for grade in hop["grades"])
     grades = [_grade_record(grade, original, text) | {"url": original.url} for grade, original in pairs]
-    record = _pick(hop, *_HOP) | {"grades": grades} | ({"after_refusal": True} if hop["after_refusal"] else {})
+    record = _pick(hop, *_HOP) | {"grades": grades}
+    if hop["after_refusal"]:
+        record["after_refusal"] = True
     return record | _pick(hop, "query", "error") if text else record
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
 def _pick(stored: Record, *names: str) -> Record:

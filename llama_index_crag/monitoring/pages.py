@@ -69,18 +69,18 @@ def check_page(path: Path) -> None:
     """Raise unless a page may be written here."""
     if path.suffix.lower() not in SUFFIXES:
         raise ValueError(f"A page's name ends in .html or .htm; got {path}.")
-    check_overwrite(path, _OPENING, "a file that crag did not write")
+    check_overwrite(path, (_OPENING,), "a file that crag did not write")
 
 
-def check_overwrite(path: Path, opening: str | tuple[str, ...], otherwise: str) -> None:
-    """Raise unless the file is missing, empty or starts with an `opening`. The error calls any other `otherwise`."""
-    openings = (opening,) if isinstance(opening, str) else opening
+def check_overwrite(path: Path, openings: tuple[str, ...], otherwise: str) -> None:
+    """Raise unless the file is missing, empty or starts with one of `openings`. Any other is called `otherwise`."""
     if path.is_dir():
         raise ValueError(f"{path} is a folder. Name a file.")
     if path.is_file():
         with path.open(encoding="utf-8-sig", errors="replace") as file:
-            if (start := file.read(max(map(len, openings)))) and not start.startswith(openings):
-                raise ValueError(f"Writing {path} would overwrite {otherwise}. Choose another name.")
+            start = file.read(max(map(len, openings)))
+        if start and not start.startswith(openings):
+            raise ValueError(f"Writing {path} would overwrite {otherwise}. Choose another name.")
 
 
 def write_page(path: str | os.PathLike[str], title: str, sections: Iterable[Section]) -> None:

@@ -1,14 +1,14 @@
-"""Summing a log for the report, in memory that does not grow with the log."""
+"""Summing a log for the report."""
 
-import heapq
-import random
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, timedelta
-from math import log
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from llama_index_crag.monitoring.log import is_fully_graded
 from llama_index_crag.monitoring.pages import showable
@@ -25,17 +25,15 @@ SPENDING = {
     "timeouts": "Timeouts",
 }
 MOST_TENANTS = 50
-MOST_QUESTIONS = 1500
-_MOST_DOCUMENTS, _MOST_STAGES = 1000, 30
-_STEP, _SHORTEST = 1.04, 1e-4
+_MOST_STAGES = 30
 _MOST_PERIODS = 1024
 _WIDER_PERIOD = {1: 6, 6: 24, 24: 168}
-_MOST_DETAILS = 5
 _VERDICTS = {"correct": COVERED, "ambiguous": UNSURE, "incorrect": GAP}
 _PARTIAL = "answered_in_part"
 _OUTCOMES = {"answered_from_documents": COVERED, "answered_from_fallback": GAP, _PARTIAL: GAP, "refused": GAP}
 _GRADED_REQUESTS = ("fact", "broad")
-_LONGEST_TEXT, _LONGEST_URL = 300, 1000
+_LONGEST_TEXT = 300
+_LONGEST_URL = 1000
 _WEB = re.compile(r"https?://\S+", re.IGNORECASE | re.ASCII)
 _NOTICEABLE_WAIT = 0.01
 """Seconds. Even an idle queue takes a moment to pass."""
@@ -49,6 +47,19 @@ class LoggedLoad(NamedTuple):
     unread_windows: float
 
 
+class LoggedQuestion(NamedTuple):
+    text: str
+    refused: bool
+    nearest: str
+    """The retrieved document with the best grade."""
+    pages: tuple[str, ...]
+    """The web pages that were graded Correct."""
+
+
+Questions = dict[str, list[LoggedQuestion]]
+"""Each time that a question was asked, under its words in lower case."""
+
+
 class LoggedQuery(NamedTuple):
     """What the report needs from one record, checked and cut to size."""
 
@@ -59,13 +70,8 @@ class LoggedQuery(NamedTuple):
     kind: int | None
     """A place in KINDS, or None for a request that passed through, failed, or has neither grades nor an outcome."""
     outcome: str
-    refused: bool
     shadow: bool
-    question: str
-    nearest: str
-    """The retrieved document with the best grade."""
-    pages: tuple[str, ...]
-    """The web pages that were graded Correct."""
+    question: LoggedQuestion
     stale: Mapping[str, str]
     """The reason why each stale document is out of date."""
     searches: int
@@ -76,76 +82,6 @@ class LoggedQuery(NamedTuple):
     sampled_out: int
     dropped: int
     """This and `sampled_out` count the queries that shadow mode left out since the tenant's last record."""
-
-
-@dataclass(slots=True)
-class Counted:
-    """A question or a document. It is marked when the question was refused, or when no fresh document answered."""
-
-    text: str
-    weight: int = 0
-    """How many occurrences this stands for: its own, and those of the rare texts that it displaced."""
-    seen: int = 0
-    marked: int = 0
-    details: dict[str, int] = field(default_factory=dict)
-    """How often each web page answered the question, or each reason made the document stale."""
-    nearest: dict[str, int] = field(default_factory=dict)
-    """How often each document came nearest to answering the question."""
-
-    @property
-    def marked_weight(self) -> float:
-        return self.weight * self.marked / self.seen
-
-
-class Counts:
-    """Exact up to `capacity` distinct keys, and then a weighted sample that keeps the frequent ones.
-
-    The two lightest entries merge into one of them, drawn in proportion to weight. So the sum over any group of keys,
-    such as a topic of many questions that were each asked once, stays right on average.
-    """
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self.entries: dict[str, Counted] = {}
-        self.sampled = False
-        self._random = random.Random(0)
-
-    def add(self, key: str, text: str, marked: bool, details: Iterable[str], nearest: str = "") -> None:
-        if (entry := self.entries.get(key)) is None:
-            if len(self.entries) >= 2 * self.capacity:
-                self.shrink(self.capacity)
-            entry = self.entries[key] = Counted(text)
-        entry.weight += 1
-        entry.seen += 1
-        entry.marked += marked
-        _count_details(entry.details, details)
-        _count_details(entry.nearest, [nearest] if nearest else [])
-
-    def most_marked(self, count: int) -> list[Counted]:
-        return sorted(self.entries.values(), key=lambda each: (-each.marked_weight, -each.weight, each.text))[:count]
-
-    def shrink(self, size: int) -> None:
-        if len(self.entries) <= size:
-            return
-        self.sampled = True
-        heap = [(entry.weight, place, key) for place, (key, entry) in enumerate(self.entries.items())]
-        heapq.heapify(heap)
-        while len(heap) > size:
-            kept, lost = heapq.heappop(heap), heap[0]
-            weight = kept[0] + lost[0]
-            if self._random.random() * weight >= kept[0]:
-                kept, lost = lost, kept
-            heapq.heapreplace(heap, (weight, kept[1], kept[2]))
-            self.entries[kept[2]].weight = weight
-            del self.entries[lost[2]]
-
-
-def _count_details(counts: dict[str, int], details: Iterable[str]) -> None:
-    """Once there are a few, a new one displaces the rarest."""
-    for detail in details:
-        if detail not in counts and len(counts) >= _MOST_DETAILS:
-            del counts[Counter(counts).most_common()[-1][0]]
-        counts[detail] = counts.get(detail, 0) + 1
 
 
 class Timeline:
@@ -159,7 +95,8 @@ class Timeline:
         self._counts(hour)[kind] += 1
         if len(self.periods) > _MOST_PERIODS:
             wider = self.within(_MOST_PERIODS)
-            self.hours, self.periods = wider.hours, wider.periods
+            self.hours = wider.hours
+            self.periods = wider.periods
 
     def within(self, most: int) -> "Timeline":
         """The same counts in at most `most` periods."""
@@ -184,69 +121,57 @@ class Timeline:
         return self.periods.setdefault(hour - hour % self.hours, [0] * len(KINDS))
 
 
-class Spread:
-    """How some amounts are spread, in memory that does not grow with their number."""
-
-    def __init__(self) -> None:
-        self._steps: Counter[int] = Counter()
-        self.most = 0.0
-
-    def add(self, amount: float) -> None:
-        self._steps[round(log(max(amount, _SHORTEST), _STEP))] += 1
-        self.most = max(self.most, amount)
-
-    def total(self) -> int:
-        return self._steps.total()
-
-    def quantile(self, share: float) -> float:
-        """The amount that this share of all amounts did not exceed, to within 2%."""
-        left = share * self.total()
-        for step in sorted(self._steps):
-            if (left := left - self._steps[step]) <= 0:
-                return min(_STEP**step, self.most)
-        return 0
-
-
+@dataclass
 class LoadTally:
     """How the local models coped with the requests that asked them."""
 
-    def __init__(self) -> None:
-        self.stepped_down = self.shed = self.partly_read = 0
-        self.depths, self.waits = Spread(), Spread()
+    stepped_down: int = 0
+    shed: int = 0
+    partly_read: int = 0
+    depths: list[float] = field(default_factory=list)
+    waits: list[float] = field(default_factory=list)
 
     def add(self, load: LoggedLoad) -> None:
         self.stepped_down += load.service == "stepped_down"
         self.shed += load.service == "shed"
         self.partly_read += load.unread_windows > 0
-        self.depths.add(load.queue_depth)
-        self.waits.add(load.waited)
+        self.depths.append(load.queue_depth)
+        self.waits.append(load.waited)
 
     @property
     def is_notable(self) -> bool:
-        has_queued = self.depths.most > 0 or self.waits.most >= _NOTICEABLE_WAIT
+        has_queued = any(self.depths) or max(self.waits, default=0) >= _NOTICEABLE_WAIT
         return has_queued or any((self.stepped_down, self.shed, self.partly_read))
+
+
+@dataclass
+class StaleDocument:
+    retrieved: int = 0
+    unanswered: int = 0
+    """How often no fresh document answered in its place."""
+    reason: str = ""
 
 
 class Tally:
     """The sums behind one view of the page."""
 
-    def __init__(self, questions: int = MOST_QUESTIONS // 3) -> None:
-        self.requests = self.refused = self.shadow = self.searches = self.without_text = self.without_outcome = 0
-        self.partial = 0
-        self.first, self.last = date.max, date.min
+    def __init__(self) -> None:
+        self.requests = self.refused = self.partial = self.shadow = self.searches = 0
+        self.without_text = self.without_outcome = self.sampled_out = self.dropped = 0
+        self.first = date.max
+        self.last = date.min
         self.kinds = [0] * len(KINDS)
         self.timeline = Timeline()
-        self.gaps = Counts(questions)
-        self.unsure = Counts(questions // 3)
-        self.stale = Counts(_MOST_DOCUMENTS)
+        self.gaps: Questions = defaultdict(list)
+        self.unsure: Questions = defaultdict(list)
+        self.stale: dict[str, StaleDocument] = defaultdict(StaleDocument)
         self.spending = [0.0] * len(SPENDING)
-        self.timings: dict[str, Spread] = defaultdict(Spread)
+        self.timings: dict[str, array[float]] = defaultdict(lambda: array("d"))
         self.load = LoadTally()
-        self.sampled_out = self.dropped = 0
 
     def add(self, query: LoggedQuery) -> None:
         self.requests += 1
-        self.refused += query.refused
+        self.refused += query.question.refused
         self.partial += query.outcome == _PARTIAL
         self.shadow += query.shadow
         self.searches += query.searches
@@ -254,22 +179,26 @@ class Tally:
         self.dropped += query.dropped
         if query.load:
             self.load.add(query.load)
-        self.first, self.last = min(self.first, query.day), max(self.last, query.day)
+        self.first = min(self.first, query.day)
+        self.last = max(self.last, query.day)
         for place, amount in enumerate(query.spending):
             self.spending[place] += amount
         for name, seconds in query.timings.items():
             if name in self.timings or len(self.timings) <= _MOST_STAGES:
-                self.timings[name].add(seconds)
-        for document, reason in query.stale.items():
-            self.stale.add(document, document, query.kind == STALE, [reason])
+                self.timings[name].append(seconds)
+        for name, reason in query.stale.items():
+            self.stale[name].retrieved += 1
+            self.stale[name].unanswered += query.kind == STALE
+            self.stale[name].reason = reason
         if query.kind is not None:
             self.kinds[query.kind] += 1
             self.timeline.add(query.hour, query.kind)
             self.without_outcome += not query.outcome
-        if query.kind in (GAP, UNSURE) and query.question:
-            key, counts = query.question.casefold().rstrip("?!. "), self.gaps if query.kind == GAP else self.unsure
-            counts.add(key, query.question, query.refused, query.pages, query.nearest)
-        self.without_text += query.kind == GAP and not query.question
+        if not query.question.text:
+            self.without_text += query.kind == GAP
+        elif query.kind in (GAP, UNSURE):
+            questions = self.gaps if query.kind == GAP else self.unsure
+            questions[query.question.text.casefold().rstrip("?!. ")].append(query.question)
 
     def share(self, *kinds: int) -> str:
         """The percentage of the judged requests that are of these kinds."""
@@ -281,84 +210,97 @@ class Tally:
         """The share that the documents cover. It is a range, since each unsure request may be covered or not."""
         return " to ".join(dict.fromkeys((self.share(COVERED), self.share(COVERED, UNSURE))))
 
-    def seconds(self, stage: str, quantile: float) -> float:
-        """The time in this stage that this share of the requests did not exceed, to within 2%."""
-        return self.timings[stage].quantile(quantile)
+    def stalest(self) -> list[tuple[str, StaleDocument]]:
+        """The stale documents by name, with those that are most in need of an update first."""
+        return sorted(self.stale.items(), key=lambda item: (-item[1].unanswered, -item[1].retrieved, item[0]))
+
+
+def quantile(amounts: Sequence[float], share: float) -> float:
+    """The amount that this share of all amounts did not exceed."""
+    return float(np.quantile(amounts, share, method="inverted_cdf"))
 
 
 @dataclass
 class Tallies:
-    everyone: Tally = field(default_factory=lambda: Tally(MOST_QUESTIONS))
+    everyone: Tally = field(default_factory=Tally)
     tenants: dict[str, Tally] = field(default_factory=dict)
     """The first MOST_TENANTS in the log."""
     others: Tally = field(default_factory=Tally)
     unreadable: int = 0
     left_out: set[str] = field(default_factory=set)
-    """In a report on one tenant, the first MOST_TENANTS of the rest."""
+    """In a report on one tenant, the others."""
 
 
 def tally(records: Iterable[Mapping[str, Any]], tenant: str | None = None) -> Tallies:
     """Sum the records for everyone and for each tenant, or for `tenant` alone."""
     tallies = Tallies()
     for record in records:
-        if (query := _read_query(record)) is None:
+        try:
+            query = _read_query(record)
+        except (AttributeError, KeyError, OverflowError, TypeError, ValueError):  # A field is missing or malformed.
             tallies.unreadable += 1
-        elif tenant is None:
+            continue
+        if tenant is None:
             tallies.everyone.add(query)
             if query.tenant not in tallies.tenants and len(tallies.tenants) < MOST_TENANTS:
                 tallies.tenants[query.tenant] = Tally()
             tallies.tenants.get(query.tenant, tallies.others).add(query)
         elif query.tenant == tenant:
             tallies.everyone.add(query)
-        elif len(tallies.left_out) < MOST_TENANTS:
+        else:
             tallies.left_out.add(query.tenant)
     return tallies
 
 
-def _read_query(record: Mapping[str, Any]) -> LoggedQuery | None:
-    """Returns None if a field is missing or of the wrong kind."""
-    try:
-        time = datetime.fromisoformat(record["time"])
-        time = time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
-        failed = bool(record.get("failure"))
-        is_question = not failed and record.get("request", "fact") in _GRADED_REQUESTS
-        grades, outcome = record.get("grades") or (), _outcome_of(record)
-        best = max(grades, key=lambda grade: float(grade.get("score") or 0), default=None)
-        hops, usage, tenant = record.get("hops") or (), record.get("usage") or {}, record.get("tenant")
-        urls = (g.get("url") or "" for hop in hops for g in hop.get("grades", ()) if g.get("verdict") == "correct")
-        unseen = record.get("unseen") or {}
-        timings = {"": _checked_amount(record["seconds"])}
-        for stage in record.get("stages") or ():
-            name = _shortened(stage["name"]) or "unnamed"
-            timings[name] = timings.get(name, 0) + _checked_amount(stage["seconds"])
-        return LoggedQuery(
-            day=time.date(),
-            hour=(time - _EPOCH).days * 24 + time.hour,
-            tenant="" if tenant is None else str(tenant),
-            kind=_kind_of(record, outcome) if is_question else None,
-            outcome=outcome,
-            refused=bool(record.get("refused")) and not failed,
-            shadow=bool(record.get("shadow")),
-            question=_shortened(record.get("question") or ""),
-            nearest=_document_of(best) if best else "",
-            pages=tuple(dict.fromkeys(u for u in urls if len(u) <= _LONGEST_URL and _WEB.fullmatch(showable(u)))),
-            stale={
-                _document_of(g): "" if g["stale"] is True else _shortened(g["stale"]) for g in grades if g.get("stale")
-            },
-            searches=len(hops),
-            spending=tuple(_checked_amount(usage.get(key) or 0) for key in SPENDING),
-            timings=timings,
-            load=_read_load(record["load"]) if record.get("load") else None,
-            sampled_out=int(_checked_amount(unseen.get("sampled_out", 0))),
-            dropped=int(_checked_amount(unseen.get("dropped", 0))),
-        )
-    except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
-        return None
+def _read_query(record: Mapping[str, Any]) -> LoggedQuery:
+    time = datetime.fromisoformat(record["time"])
+    time = time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
+    is_question = not record.get("failure") and record.get("request", "fact") in _GRADED_REQUESTS
+    outcome = _outcome_of(record)
+    usage = record.get("usage") or {}
+    unseen = record.get("unseen") or {}
+    timings = {"": _checked_amount(record["seconds"])}
+    for stage in record.get("stages") or ():
+        name = _shortened(stage["name"]) or "unnamed"
+        timings[name] = timings.get(name, 0) + _checked_amount(stage["seconds"])
+    stale = {_document_of(grade): grade["stale"] for grade in record.get("grades") or () if grade.get("stale")}
+    return LoggedQuery(
+        day=time.date(),
+        hour=(time - _EPOCH).days * 24 + time.hour,
+        tenant="" if record.get("tenant") is None else str(record["tenant"]),
+        kind=_kind_of(record, outcome) if is_question else None,
+        outcome=outcome,
+        shadow=bool(record.get("shadow")),
+        question=_read_question(record),
+        stale={name: "" if reason is True else _shortened(reason) for name, reason in stale.items()},
+        searches=len(record.get("hops") or ()),
+        spending=tuple(_checked_amount(usage.get(key) or 0) for key in SPENDING),
+        timings=timings,
+        load=_read_load(record["load"]) if record.get("load") else None,
+        sampled_out=int(_checked_amount(unseen.get("sampled_out", 0))),
+        dropped=int(_checked_amount(unseen.get("dropped", 0))),
+    )
+
+
+def _read_question(record: Mapping[str, Any]) -> LoggedQuestion:
+    best = max(record.get("grades") or (), key=lambda grade: float(grade.get("score") or 0), default=None)
+    results = (grade for hop in record.get("hops") or () for grade in hop.get("grades", ()))
+    urls = dict.fromkeys(grade.get("url") or "" for grade in results if grade.get("verdict") == "correct")
+    return LoggedQuestion(
+        text=_shortened(record.get("question") or ""),
+        refused=bool(record.get("refused")) and not record.get("failure"),
+        nearest=_document_of(best) if best else "",
+        pages=tuple(url for url in urls if len(url) <= _LONGEST_URL and _WEB.fullmatch(showable(url))),
+    )
 
 
 def _read_load(load: Mapping[str, Any]) -> LoggedLoad:
-    depth, waited, unread = (_checked_amount(load.get(key, 0)) for key in ("queue_depth", "waited", "unread_windows"))
-    return LoggedLoad(depth, waited, load.get("service", "full"), unread)
+    return LoggedLoad(
+        queue_depth=_checked_amount(load.get("queue_depth", 0)),
+        waited=_checked_amount(load.get("waited", 0)),
+        service=load.get("service", "full"),
+        unread_windows=_checked_amount(load.get("unread_windows", 0)),
+    )
 
 
 def _outcome_of(record: Mapping[str, Any]) -> str:

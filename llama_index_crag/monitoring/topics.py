@@ -4,21 +4,26 @@ Each question becomes a vector. Groups are then joined by average linkage while 
 """
 
 import logging
+import random
 import zlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from llama_index_crag.errors import ModelError
-from llama_index_crag.monitoring.tally import Counted
+from llama_index_crag.monitoring.tally import LoggedQuestion, Questions
 from llama_index_crag.text.words import content_words
 
 _logger = logging.getLogger(__name__)
 
-_ALIKE_IN_MEANING, _ALIKE_IN_WORDS = 0.45, 0.3  # The least mean cosine between two groups that are one topic.
+# The least mean cosine between two groups that are one topic.
+_ALIKE_IN_MEANING = 0.45
+_ALIKE_IN_WORDS = 0.3
 _WORD_SLOTS = 2048
 _PAGES = 3
 
@@ -33,9 +38,7 @@ class Topic:
         refused: How many of those times the question was refused.
         questions: Its distinct questions, the most asked first.
         pages: The addresses of up to three web pages that were graded Correct for them.
-        nearest_document: The retrieved document that most often had the best grade. It is named by its file, or else
-            its title, or else the node's id. If your documents hold nothing like the topic, it is merely the least far
-            off.
+        nearest_document: The retrieved document that most often had the best grade. It may still be far off.
     """
 
     name: str
@@ -44,6 +47,33 @@ class Topic:
     questions: tuple[str, ...]
     pages: tuple[str, ...]
     nearest_document: str = ""
+
+
+class Counted(NamedTuple):
+    """One distinct question."""
+
+    asked: list[LoggedQuestion]
+    weight: float
+    """How many requests it stands for: its own, or in a sample also those of questions that were left out."""
+
+    @property
+    def text(self) -> str:
+        return self.asked[0].text
+
+
+def sample(questions: Questions, size: int) -> list[Counted]:
+    """At most `size` questions: the frequent ones, and a draw of the rest that keeps a topic's sum right on average."""
+    if len(questions) <= size:
+        return [Counted(asked, len(asked)) for asked in questions.values()]
+    often = sum(map(len, questions.values())) / size
+    frequent = [Counted(asked, len(asked)) for asked in questions.values() if len(asked) >= often]
+    rare = [asked for asked in questions.values() if len(asked) < often]
+    random.Random(0).shuffle(rare)
+    # Systematic sampling: the rare questions' requests are laid end to end, and one is drawn at every step.
+    ends = np.cumsum([len(asked) for asked in rare])
+    step = ends[-1] / (size - len(frequent))
+    draws = np.diff(np.round(ends / step), prepend=0)
+    return frequent + [Counted(rare[at], float(draws[at] * step)) for at in np.flatnonzero(draws)]
 
 
 class TopicFinder:
@@ -82,43 +112,27 @@ def _embed_words(texts: list[str]) -> NDArray[np.float32]:
 
 
 def _cluster(likeness: NDArray[np.float32], least: float) -> list[list[int]]:
-    """Average linkage, by following nearest neighbours until two are each other's. Quadratic in all."""
-    likeness = (likeness + likeness.T) / 2
-    np.fill_diagonal(likeness, -np.inf)
-    growing = {row: [row] for row in range(len(likeness))}
-    finished: list[list[int]] = []
-    chain: list[int] = []
-    while growing:
-        chain = chain or [next(iter(growing))]
-        last = chain[-1]
-        nearest = int(likeness[last].argmax())
-        if likeness[last, nearest] < least:
-            finished.append(growing.pop(chain.pop()))
-        elif len(chain) > 1 and likeness[last, chain[-2]] >= likeness[last, nearest] - 1e-5:
-            other = chain[-2]
-            del chain[-2:]
-            share = len(growing[last]) / (len(growing[last]) + len(growing[other]))
-            likeness[other] = likeness[:, other] = share * likeness[last] + (1 - share) * likeness[other]
-            growing[other] += growing.pop(last)
-        else:
-            chain.append(nearest)
-            continue
-        likeness[last] = likeness[:, last] = -np.inf
-    return finished
+    """The rows of each group."""
+    from scipy.cluster.hierarchy import fcluster, linkage  # Slow to import.
+
+    if len(likeness) < 2:
+        return [[row] for row in range(len(likeness))]
+    distances = (1 - likeness[np.triu_indices(len(likeness), k=1)]).clip(min=0)
+    labels = fcluster(linkage(distances, method="average"), t=1 - least, criterion="distance")
+    return [np.flatnonzero(labels == label).tolist() for label in np.unique(labels)]
 
 
 def _topic_of(questions: list[Counted], vectors: NDArray[np.float32]) -> Topic:
     name = _most_typical(questions, vectors)
-    questions.sort(key=lambda question: (-question.seen, question.text))
-    pages: Counter[str] = Counter()
-    documents: Counter[str] = Counter()
-    for question in questions:
-        pages.update(question.details)
-        documents.update(question.nearest)
+    questions.sort(key=lambda question: (-len(question.asked), question.text))
+    requests = [request for question in questions for request in question.asked]
+    pages = Counter(page for request in requests for page in request.pages)
+    documents = Counter(request.nearest for request in requests if request.nearest)
+    refused = sum(question.weight * fmean(each.refused for each in question.asked) for question in questions)
     return Topic(
         name=name,
-        count=sum(question.weight for question in questions),
-        refused=round(sum(question.marked_weight for question in questions)),
+        count=round(sum(question.weight for question in questions)),
+        refused=round(refused),
         questions=tuple(question.text for question in questions),
         pages=tuple(page for page, _ in pages.most_common(_PAGES)),
         nearest_document=max(documents, key=documents.__getitem__, default=""),
@@ -127,6 +141,6 @@ def _topic_of(questions: list[Counted], vectors: NDArray[np.float32]) -> Topic:
 
 def _most_typical(questions: list[Counted], vectors: NDArray[np.float32]) -> str:
     """The question nearest to the mean of all that were asked. Of equally near ones, it is the shortest."""
-    centre = np.average(vectors, axis=0, weights=[question.seen for question in questions])
+    centre = np.average(vectors, axis=0, weights=[len(question.asked) for question in questions])
     likeness = dict(zip((question.text for question in questions), (vectors @ centre).round(4), strict=True))
     return min(likeness, key=lambda text: (-likeness[text], len(text), text))

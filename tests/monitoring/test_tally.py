@@ -1,7 +1,8 @@
 import pytest
 
 from llama_index_crag import DEFAULT_REFUSAL, CorrectivePostprocessor, CorrectiveQueryEngine, Policy
-from llama_index_crag.monitoring.tally import KINDS, MOST_TENANTS, Counts, tally
+from llama_index_crag.monitoring.tally import KINDS, MOST_TENANTS, LoggedQuestion, quantile, tally
+from llama_index_crag.monitoring.topics import sample
 from tests.support.llms import ScriptedLLM
 from tests.support.nodes import nodes
 from tests.support.parts import BAD, GOOD, QUESTION, WEAK, FixedRetriever, WordGrader
@@ -9,15 +10,21 @@ from tests.support.report_logs import record
 
 
 def test_a_sample_keeps_the_frequent_and_the_sum_of_the_rare():
-    counts = Counts(500)
+    questions = {}
     for n in range(50_000):
-        key = "often" if n % 50 == 0 else f"{'ab'[n % 5 == 1]}{n}"
-        counts.add(key, key, False, [str(n)])
-        assert len(counts.entries) <= 1000
-    assert sum(entry.weight for entry in counts.entries.values()) == 50_000
-    assert counts.entries["often"].weight == pytest.approx(1000, rel=0.05)
-    assert len(counts.entries["often"].details) == 5
-    assert sum(e.weight for key, e in counts.entries.items() if key[0] == "b") == pytest.approx(10_000, rel=0.2)
+        text = "often" if n % 50 == 0 else f"{'ab'[n % 5 == 1]}{n}"
+        questions.setdefault(text, []).append(LoggedQuestion(text, refused=False, nearest="", pages=()))
+    weights = {question.text: question.weight for question in sample(questions, 500)}
+    assert (len(weights), weights["often"]) == (500, 1000)
+    assert sum(weights.values()) == pytest.approx(50_000)
+    assert sum(weight for text, weight in weights.items() if text[0] == "b") == pytest.approx(10_000, rel=0.2)
+
+
+def test_stale_documents_are_counted_and_the_most_missed_comes_first():
+    old, older = ({"document": name, "stale": f"{name} expired"} for name in ("old", "older"))
+    own = tally([record(grades=[old]), record(grades=[old]), record(grades=[older], stale=True)]).everyone
+    found = [(name, each.retrieved, each.unanswered, each.reason) for name, each in own.stalest()]
+    assert found == [("older", 1, 1, "older expired"), ("old", 2, 0, "old expired")]
 
 
 def test_tenants_dates_and_stages_are_bounded():
@@ -31,7 +38,7 @@ def test_tenants_dates_and_stages_are_bounded():
 
 def test_costs_and_latency():
     own = tally(record(seconds=n / 100, usage={"credits": 2}) for n in range(1, 101)).everyone
-    assert [own.seconds("", q) for q in (0.5, 0.95)] == pytest.approx([0.5, 0.95], rel=0.02)
+    assert [quantile(own.timings[""], share) for share in (0.5, 0.95)] == [0.5, 0.95]
     assert own.spending == [0, 0, 0, 200, 0, 0]
 
 
@@ -57,7 +64,7 @@ def test_a_failed_query_is_in_no_share_and_no_gap(failure):
     own = tally([record("Is it vegan?", "correct"), record("Who sells it?", failure=failure)]).everyone
     assert (own.requests, own.refused, own.kinds) == (2, 0, [1, 0, 0, 0])
     assert list(own.timeline.periods.values()) == [[1, 0, 0, 0]]
-    assert not own.gaps.entries
+    assert not own.gaps
 
 
 def kind_of(logged):
@@ -138,4 +145,4 @@ def test_a_partial_answer_is_a_gap_but_no_refusal_and_a_look_is_no_search():
     looks = [{"source": "index", "outcome": "found", "grades": []}]
     own = tally([record("Is it vegan, and hot?", "correct", outcome="answered_in_part", looks=looks)]).everyone
     assert (own.partial, own.refused, own.searches, own.kinds) == (1, 0, 0, [0, 0, 1, 0])
-    assert list(own.gaps.entries) == ["is it vegan, and hot"]
+    assert list(own.gaps) == ["is it vegan, and hot"]

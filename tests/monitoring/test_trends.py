@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from llama_index_crag.monitoring.tally import Timeline
-from llama_index_crag.monitoring.trends import _fisher, rises
+from llama_index_crag.monitoring.trends import _p_value, _Share, rises
 
 
 def timeline(rng, rates, daily, kind=2):
@@ -39,7 +39,7 @@ def test_unsure_requests_that_outcomes_settle_are_no_rise(lately, warnings):
     assert [rise.kind for rise in rises(days)] == warnings
 
 
-def test_fisher_is_the_hypergeometric_tail():
-    assert _fisher(7, 3, 5, 15) == pytest.approx(
+def test_the_chance_of_a_rise_is_the_hypergeometric_tail():
+    assert _p_value([_Share(5, 20), _Share(7, 10)], window=1) == pytest.approx(
         sum(comb(12, k) * comb(18, 10 - k) for k in range(7, 11)) / comb(30, 10)
     )
