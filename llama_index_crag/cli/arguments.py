@@ -6,6 +6,7 @@ Nothing slow is imported here. `crag.graders` and `crag.sources` load when they 
 from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import urlsplit
@@ -55,8 +56,7 @@ _GRADER_NAMES = (*GRADERS, *LLM_GRADERS)
 _GATED_FIGURES = ("accuracy", "auc", "caught", "evidence", "intact", "found")
 _FOLDER_HELP = (
     "A folder of documents, which is read with its subfolders: text, Markdown, HTML, PDF, Word, PowerPoint, Excel, "
-    "CSV, TSV, notebooks and source files. Text and HTML may also end in .text, .markdown, .htm or .xhtml, and letter "
-    "case does not matter. A file that cannot be read is named and skipped. Nothing is written to the folder."
+    "CSV, TSV, notebooks and source files. A file that cannot be read is named and skipped."
 )
 _OUTPUT_AND_STATUS = (
     "Results go to standard output. Warnings, errors and progress bars go to standard error. The exit status is 0 "
@@ -211,13 +211,7 @@ def _add_generate(parser: ArgumentParser) -> None:
         help="How many questions the file should hold in the end. A chunk gives at most one, so a small folder gives "
         "fewer. Default: %(default)s.",
     )
-    add(
-        "--top-k",
-        metavar="N",
-        type=_positive,
-        default=5,
-        help="How many chunks each case holds as its passages. Default: %(default)s.",
-    )
+    _add_top_k(add, "How many chunks each case holds as its passages.")
     add(
         "--seed",
         metavar="N",
@@ -234,8 +228,7 @@ def _add_label(parser: ArgumentParser) -> None:
         "log",
         metavar="LOG",
         help="A log that holds the text of questions and passages, as written by Monitor(path, text=True) or by crag "
-        "ask with --log and --log-text. Queries that failed, were abandoned, or were stepped down or shed under load "
-        "are not offered. The draw is from the records, so a frequent question can come up again.",
+        "ask with --log and --log-text.",
     )
     add(
         "--out",
@@ -264,12 +257,7 @@ def _add_label(parser: ArgumentParser) -> None:
         "--llm",
         action="store_true",
         help="Have the LLM label the questions, after saying how many calls and tokens that takes. It is sent the "
-        "logged questions and passages unredacted. A question is answerable if the LLM grades a passage Correct, alone "
-        "or together with others. The strips that it needed become the case's evidence. A label that is in the file is "
-        "never changed, and equal questions with equal passages share one call. A failed call gives no label, and the "
-        "next run asks again. The command stops after 12 such questions in a row, and exits with status 1 then, or if "
-        "most are left without a label. Ctrl-C or SIGTERM waits for the calls under way, at most four, and saves them; "
-        "a second one loses them.",
+        "logged questions and passages unredacted. A label that is in the file is never changed.",
     )
     add(
         "--yes",
@@ -291,8 +279,7 @@ def _add_report(parser: ArgumentParser) -> None:
         metavar="LOG",
         type=Path,
         nargs="+",
-        help="One or more JSON Lines logs, plain or gzipped. Unreadable lines are skipped and counted, and a record "
-        "that occurs twice counts once.",
+        help="One or more JSON Lines logs, plain or gzipped. A record that occurs twice counts once.",
     )
     add(
         "--out",
@@ -333,10 +320,7 @@ def _add_answering_options(parser: ArgumentParser) -> None:
     add(
         "--json",
         action="store_true",
-        help="Print one JSON object for each answer. Its keys are question, answer, verdict (for what FOLDER gave), "
-        "final_verdict (after any fallback), confidence (from 0 to 1), refused, quoted, model, caveat, from_web, "
-        "sources and correction. --explain adds explain, and crag ask adds skipped, which lists the files left out. "
-        "crag chat adds message and notices. The JSON is plain ASCII, so it loses nothing in any encoding.",
+        help="Print one JSON object for each answer, with the answer, its verdicts, its sources and the correction.",
     )
     add(
         "--log",
@@ -361,13 +345,7 @@ def _add_answering_options(parser: ArgumentParser) -> None:
         "When FOLDER falls short, the fallback folders are searched in order, and then the other sources. A search "
         "that fails is reported, and is not an error.",
     ).add_argument
-    add(
-        "--top-k",
-        metavar="N",
-        type=_positive,
-        default=5,
-        help="How many chunks to retrieve from each folder. Default: %(default)s.",
-    )
+    _add_top_k(add, "How many chunks to retrieve from each folder.")
     add(
         "--fallback",
         metavar="DIR|NAME",
@@ -376,9 +354,9 @@ def _add_answering_options(parser: ArgumentParser) -> None:
         help=f"Another folder to search, or the name of a source: {' or '.join(SOURCES)}. If a folder has such a "
         "name, the folder is searched. Repeat the option for several. By default there is no fallback.",
     )
-    add(
-        "--wikipedia", action="store_true", help="Fall back to Wikipedia. It needs no key, but see --wikipedia-contact."
-    )
+    add_source = partial(add, action="append_const", dest="sources", default=[])
+    add_source("--wikipedia", const="wikipedia", help="Fall back to Wikipedia. See also --wikipedia-contact.")
+    add_source("--web", const="tavily", help="Fall back, last of all, to Tavily's web search. It needs TAVILY_API_KEY.")
     add(
         "--wikipedia-contact",
         metavar="CONTACT",
@@ -396,11 +374,6 @@ def _add_answering_options(parser: ArgumentParser) -> None:
         type=_url,
         help="With --wikipedia, the api.php of another MediaWiki to search in its place. If the variable "
         "CRAG_WIKI_TOKEN is set, it is sent there as a bearer token.",
-    )
-    add(
-        "--web",
-        action="store_true",
-        help="Fall back to a web search through Tavily, after all other sources. It needs the variable TAVILY_API_KEY.",
     )
     add(
         "--tavily-url",
@@ -433,14 +406,12 @@ def _add_case_options(parser: ArgumentParser) -> None:
         metavar="DIR",
         help="A folder of documents from which passages are retrieved for the cases that have none.",
     )
-    add(
-        "--top-k",
-        metavar="N",
-        type=_positive,
-        default=5,
-        help="With --folder, how many chunks to retrieve for each case. Default: %(default)s.",
-    )
+    _add_top_k(add, "With --folder, how many chunks to retrieve for each case.")
     add("--json", action="store_true", help="Print the result as one JSON object.")
+
+
+def _add_top_k(add: Callable[..., Action], meaning: str) -> None:
+    add("--top-k", metavar="N", type=_positive, default=5, help=f"{meaning} Default: %(default)s.")
 
 
 def _add_grader_options(parser: ArgumentParser, *, calibration: bool = True) -> None:
@@ -507,21 +478,16 @@ COMMANDS = {
         "Answer a question from a folder of documents, or refuse.",
         "The command indexes the folder, retrieves chunks of about 1,000 characters, corrects that retrieval, and "
         "prints the answer, the verdict and the sources. With an LLM, the LLM writes the answer, settles unsure "
-        "grades and rewrites search queries. Without one, the best strips are quoted. An answer that rests on "
-        "Ambiguous evidence or on the web is marked as such. Later runs index only the files that have changed, and a "
-        "second command on the same folder waits for the first. An index holds the documents' text, and is safe to "
-        "delete. It belongs to the folder's absolute path, so a moved folder is indexed afresh. An index that will not "
-        "open is rebuilt, and a changed file keeps its old chunks until the new ones are stored. An empty reply from "
-        "the LLM is an error.",
+        "grades and rewrites search queries. Without one, the best strips are quoted. Later runs index only the files "
+        "that have changed.",
     ),
     "chat": Command(
         "ask",
         _add_answering_options,
         "Hold a conversation with a folder of documents.",
         "Type or pipe in one message on each line. /reset forgets the conversation, and /exit or the end of the input "
-        "ends it. Without an LLM, the best strips are quoted and follow-up questions are resolved by rule. The folder "
-        "is opened only during a turn, so edits to it are seen. A turn that fails is reported and the conversation "
-        "goes on, but the exit status is then 1.",
+        "ends it. Without an LLM, the best strips are quoted. A turn that fails is reported and the conversation goes "
+        "on, but the exit status is then 1.",
     ),
     "download": Command(
         "ask",
@@ -546,9 +512,8 @@ COMMANDS = {
         "Each question is shown with its passages, and without its verdict. Press y if the passages answer it and n "
         "if they do not. The keys 1 to 9 and 0 mark which of the first ten passages answer, s skips the question, u "
         "takes back the last label, and q quits. Each label is saved at once, and the same command continues where "
-        "you stopped. Keys may be piped in. The strips that were kept are shown first. In the whole passages after "
-        "them they have > in the margin and, on a terminal without NO_COLOR, a colour. Judge the whole passages, and "
-        "not the strips or your documents, so read on before you press n.",
+        "you stopped. Keys may be piped in. The strips that were kept are shown first, marked with >. Judge the whole "
+        "passages that follow them, so read on before you press n.",
     ),
     "calibrate": Command(
         "tune",
@@ -570,8 +535,7 @@ COMMANDS = {
         "report",
         _add_report,
         "Turn a log into one page: verdicts over time, what to write next, stale documents, cost and latency.",
-        "The topics to write about need a log that holds the questions' text. A new page or list can be read only by "
-        "its owner, and an old one is replaced whole or not at all.",
+        "The topics to write about need a log that holds the questions' text.",
     ),
 }
 

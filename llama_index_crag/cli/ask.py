@@ -3,7 +3,6 @@
 import os
 import sys
 from argparse import ArgumentError, Namespace
-from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
@@ -32,7 +31,8 @@ from llama_index_crag.correction.record import AnswerOutcome, Correction
 from llama_index_crag.engine import CorrectiveQueryEngine
 from llama_index_crag.errors import CragError, LLMError, import_extra
 from llama_index_crag.graders import Grader, LocalGrader
-from llama_index_crag.monitoring import JsonLines, Monitor, read_log
+from llama_index_crag.monitoring import JsonLines, Monitor
+from llama_index_crag.monitoring.log import Record, check_appendable
 from llama_index_crag.postprocessor import CorrectivePostprocessor
 from llama_index_crag.runtime.nodes import text_of, title_of
 from llama_index_crag.runtime.options import cache_dir
@@ -64,10 +64,14 @@ def run_chat(args: Namespace) -> int:
     setup = _Setup(args)
     with setup.opened():
         pass  # Index the folders and load the grader before the user types anything.
-    llm, memory, keeper, status = setup.llm, Transcript(), FactKeeper(), 0
+    llm = setup.llm
+    memory = Transcript()
+    keeper = FactKeeper()
+    status = 0
     for message in _read_messages():
         if message == "/reset":
-            memory, keeper = Transcript(), FactKeeper()
+            memory = Transcript()
+            keeper = FactKeeper()
             continue
         try:
             # Opened for each turn, so that no lock is held while the user thinks, and edited files are seen.
@@ -142,7 +146,8 @@ def _explaining_llm_failures() -> Iterator[None]:
 
 def _choose_fallbacks(args: Namespace) -> tuple[list[str], list[Source]]:
     """The folders to fall back to, and then the other sources. A folder wins over a source of the same name."""
-    folders, names = [], []
+    folders = []
+    names = []
     for name in args.fallback:
         if name.lower() in SOURCES and not Path(name).is_dir():
             names.append(name.lower())
@@ -150,7 +155,7 @@ def _choose_fallbacks(args: Namespace) -> tuple[list[str], list[Source]]:
             folders.append(name)
         else:
             raise CragError(f"{name} does not exist. --fallback takes a folder, or one of: {', '.join(SOURCES)}.")
-    names += [name for name, flag in (("wikipedia", args.wikipedia), ("tavily", args.web)) if flag]
+    names += [name for name in SOURCES if name in args.sources]  # Those that have a flag of their own come last.
     if "tavily" in names and not terminal.variable("TAVILY_API_KEY"):
         raise CragError("Tavily needs a key. Set TAVILY_API_KEY, or fall back to a folder with --fallback DIR.")
     if args.tavily_url and "tavily" not in names:
@@ -175,21 +180,18 @@ def open_log(file: str | None, *, text: bool = False, answers: bool = True) -> M
     sink = JsonLines(file)
     try:
         if sink.path.is_file():
-            _check_is_plain_log(sink.path)
+            check_appendable(sink.path)
         sink.check()
     except OSError as error:
         raise ValueError(f"Cannot write the log {file}: {error.strerror}. Give --log another file.") from error
-    return Monitor(lambda record: sink({key: record[key] for key in record if answers or key != "answer"}), text=text)
+    except ValueError as error:
+        raise ValueError(f"{error} Give --log another file.") from None
 
+    def without_answer(record: Record) -> None:
+        record.pop("answer", None)
+        sink(record)
 
-def _check_is_plain_log(path: Path) -> None:
-    with path.open("rb") as file:
-        if file.read(2) in (b"\x1f\x8b", BOM_UTF16_BE, BOM_UTF16_LE):
-            raise ValueError(f"{path} is compressed or UTF-16, so a record would damage it. Give --log another file.")
-    try:
-        next(read_log(path), None)
-    except ValueError:
-        raise ValueError(f"{path} holds something other than a log of queries. Give --log another file.") from None
+    return Monitor(sink if answers else without_answer, text=text)
 
 
 def _read_messages() -> Iterator[str]:
@@ -300,7 +302,8 @@ class PrintedAnswer:
     def render(self) -> str:
         sources = list(enumerate(self.sources, 1))
         blocks = [self.caveat]
-        if any(web := [source["web"] for source in self.sources]):
+        web = [source["web"] for source in self.sources]
+        if any(web):
             how = "on the web, not" if all(web) else "partly on the web, not only"
             blocks.append(f"This answer rests {how} on your documents.")
         if self.quoted:
@@ -347,7 +350,8 @@ def _describe_source(node: NodeWithScore) -> dict[str, Any]:
 
 
 def _cite(source: dict[str, Any]) -> str:
-    place = source["url"] or ("" if source["origin"] == "local" else source["origin"]) + (source["file"] or "")
+    folder = "" if source["origin"] == "local" else source["origin"]
+    place = source["url"] or folder + (source["file"] or "")
     within = [f"{unit} {source[unit]}" for unit in ("page", "slide", "sheet") if source[unit]]
     headings = ": " + "; ".join(source["headings"]) if source["headings"] else ""
     return one_line(f"{source['title']} ({', '.join([place, *within])}){headings}")

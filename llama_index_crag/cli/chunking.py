@@ -26,7 +26,8 @@ def chunk(text: str, size: int = CHUNK_SIZE) -> list[str]:
     chunks = []
     tables = _TABLE.finditer(text)
     table = next(tables, None)  # The first that has not ended.
-    start, heading, fence = 0, "", ""
+    start = 0
+    heading = fence = ""
     while start < len(text):
         header = table[1] if table and table.start() < start < table.end() else ""
         end = _find_cut(text, start, size)
@@ -35,7 +36,8 @@ def chunk(text: str, size: int = CHUNK_SIZE) -> list[str]:
         if table and table.start() < end:
             end = _cut_between_rows(table, start, end, size)
             table = next(tables, None) if end >= table.end() else table
-        piece, start = text[start:end].rstrip(), end
+        piece = text[start:end].rstrip()
+        start = end
         piece = _TO_LAST_LINE_OF_BLANKS.sub("", piece) if fence else piece.lstrip()  # Code keeps its indentation.
         if not piece:
             continue
@@ -77,7 +79,8 @@ def _find_cut(text: str, start: int, size: int) -> int:
 
 def _cut_between_rows(table: re.Match[str], start: int, cut: int, size: int) -> int:
     """Move a cut inside a table to the end of a row. The header stays with the first row."""
-    text, first_row = table.string, table.end(1) + 1
+    text = table.string
+    first_row = table.end(1) + 1
     row = text.rfind("\n", start, cut) + 1
     if row > max(start, first_row):
         return row

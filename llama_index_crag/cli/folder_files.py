@@ -85,8 +85,10 @@ class File:
 
 def find_files(folder: Path) -> tuple[list[File], list[Skipped]]:
     """The documents under a folder, and what was left out. Links are followed, but no folder is entered twice."""
-    files, skipped = [], []
-    pending, seen = [folder], {folder.resolve()}
+    files = []
+    skipped = []
+    pending = [folder]
+    seen = {folder.resolve()}
     while pending:
         parent = pending.pop()
         try:

@@ -132,11 +132,7 @@ def _embedded_client(collection: str, notify: Callable[[str], None]) -> Iterator
     try:
         try:
             client = _open_store(path)
-        except (
-            CorpusError,
-            PermissionError,
-            RuntimeError,
-        ):  # Not damage: the store is another user's, or another program's.
+        except (CorpusError, PermissionError, RuntimeError):  # The store is another user's, or another program's.
             raise
         except Exception:  # Damage shows as an error from JSON, SQLite, pickle or Pydantic.
             notify("The stored index is damaged; building it again.")
@@ -215,7 +211,8 @@ def _update_index(
     """Embed the files that are new or changed, and forget those that are gone or no longer readable."""
     files, skipped = find_files(folder)
     stored = _points_by_file(client, collection)
-    embedded, unchanged = [], []
+    embedded = []
+    unchanged = []
     for done, file in enumerate(files):
         progress(file.name, done, len(files))
         try:
@@ -236,12 +233,15 @@ def _update_index(
         _forget(client, collection, [point for point in stored.pop(file.name, []) if point.id not in ids])
         embedded.append(file.name)
     _forget(client, collection, [point for points in stored.values() for point in points])
-    return Update(tuple(embedded), tuple(unchanged), tuple(sorted(stored)), tuple(skipped))
+    return Update(
+        embedded=tuple(embedded), unchanged=tuple(unchanged), forgotten=tuple(sorted(stored)), skipped=tuple(skipped)
+    )
 
 
 def _points_by_file(client: QdrantClient, collection: str) -> dict[str, list[Record]]:
     by_file = defaultdict(list)
-    offset, more = None, client.collection_exists(collection)
+    offset = None
+    more = client.collection_exists(collection)
     while more:
         points, offset = client.scroll(collection, limit=10_000, offset=offset, with_payload=_BOOKKEEPING)
         for point in points:

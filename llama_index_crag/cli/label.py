@@ -1,14 +1,15 @@
 """`crag label`, which shows logged questions and takes one key for each, or has an LLM label them."""
 
-import os
 import sys
 from argparse import ArgumentError, Namespace
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from textwrap import indent
+
+import click
 
 from llama_index_crag.cli import terminal
 from llama_index_crag.cli.assembly import choose_llm
@@ -51,8 +52,8 @@ def _label_with_llm(args: Namespace, labels: Labels) -> None:
     # The sample ignores what is labelled, so that the same command finishes the same work and buys no more.
     sample = queue(read_log(args.log), [], args.count, review=args.review)
     labelling = ModelLabelling(llm, sample, labels)
-    cost, waiting = labelling.cost(), len(labelling.unlabelled)
-    if waiting:
+    cost = labelling.cost()
+    if waiting := len(labelling.unlabelled):
         terminal.show(
             f"{waiting} of {len(sample)} questions have no label. Sending them with their passages to "
             f"{labelling.model} takes {cost.calls:,} calls, with about {cost.prompt_tokens:,} tokens in and "
@@ -93,11 +94,11 @@ def _label_by_keys(args: Namespace, labels: Labels) -> None:
     waiting = queue(read_log(args.log), labels.cases, args.count, review=args.review)
     if not waiting:
         terminal.show("Every logged question is labelled.")
-    with _keyboard() as keys:
-        _offer_cases(waiting, labels, keys, args.review)
+    keys = _pressed_keys() if sys.stdin.isatty() else _piped_keys()
+    _offer_cases(waiting, labels, keys, review=args.review)
 
 
-def _offer_cases(waiting: list[Case], labels: Labels, keys: Iterator[str], review: bool) -> None:
+def _offer_cases(waiting: list[Case], labels: Labels, keys: Iterator[str], *, review: bool) -> None:
     """Show each case in turn until the user quits. Undo goes back to the last one shown, and drops its label."""
     at = 0
     shown: list[int] = []
@@ -151,7 +152,8 @@ def _show_case(case: Case, place: str) -> None:
         for number, title, pieces in passages:
             if strips := [(text, kept) for text, kept in pieces if kept]:
                 _show_passage(number, title, strips)
-        if passages := [(n, title, pieces) for n, title, pieces in passages if not all(kept for _, kept in pieces)]:
+        passages = [(n, title, pieces) for n, title, pieces in passages if not all(kept for _, kept in pieces)]
+        if passages:
             terminal.show("\nWhole passages, since the answer may lie in what was left out:")
     for passage in passages:
         _show_passage(*passage)
@@ -169,44 +171,21 @@ def _show_passage(number: int, title: str, pieces: Sequence[tuple[str, bool]]) -
     """The mark in the margin keeps a passage from posing as a prompt, or as a kept strip."""
     terminal.show(f"\n[{number}] {one_line(title)}")
     for text, kept in pieces:
-        show, margin = (terminal.show_highlighted, "  > ") if kept else (terminal.show, "  | ")
+        show = terminal.show_highlighted if kept else terminal.show
+        margin = "  > " if kept else "  | "
         show(indent(terminal.safe(text.removeprefix(" ")), margin, lambda _: True))
 
 
-@contextmanager
-def _keyboard() -> Iterator[Iterator[str]]:
-    """Lower-case keys, from a pipe or from a terminal without Enter. The terminal is restored on the way out."""
-    if not sys.stdin.isatty():
-        # A line is a run of keys, except that "yes" is not y, e and s(kip).
-        words = (word for line in sys.stdin for word in line.lower().split())
-        yield (key for word in words for key in (word[0] if word in ("yes", "no", "skip", "undo", "quit") else word))
-    elif sys.platform == "win32":
-        import msvcrt
-
-        yield _read_windows_keys(msvcrt.getwch)
-    else:
-        import termios
-        import tty
-
-        descriptor = sys.stdin.fileno()
-        before = termios.tcgetattr(descriptor)
-        try:
-            tty.setcbreak(descriptor)
-            yield _read_keys(descriptor)
-        finally:
-            termios.tcsetattr(descriptor, termios.TCSAFLUSH, before)
+def _pressed_keys() -> Iterator[str]:
+    with suppress(EOFError):
+        for pressed in iter(click.getchar, ""):
+            # Arrows, function keys and pasted text arrive as several characters, among them letters and digits.
+            if len(pressed) == 1:
+                yield pressed.lower()
 
 
-def _read_keys(descriptor: int) -> Iterator[str]:
-    while (pressed := os.read(descriptor, 1024)) not in (b"", b"\x04"):
-        # Arrows, function keys and pasted text arrive as several bytes, among them letters and digits.
-        if len(pressed) == 1:
-            yield pressed.decode(errors="replace").lower()
-
-
-def _read_windows_keys(next_character: Callable[[], str]) -> Iterator[str]:
-    while (pressed := next_character()) != "\x1a":
-        if pressed in ("\x00", "\xe0"):
-            next_character()  # Arrows and function keys arrive as this prefix and a letter, such as Q for Page Down.
-        else:
-            yield "q" if pressed == "\x03" else pressed.lower()
+def _piped_keys() -> Iterator[str]:
+    """A line is a run of keys, except that "yes" is not y, e and s(kip)."""
+    for line in sys.stdin:
+        for word in line.lower().split():
+            yield from word[0] if word in ("yes", "no", "skip", "undo", "quit") else word

@@ -17,12 +17,7 @@ _SOME_CHANCE = 0.01
 
 
 def nodes_to_quote(correction: Correction) -> list[NodeWithScore]:
-    """The evidence with the best verdict, and the rest of its lists and tables.
-
-    An Ambiguous node is added if it has a word of the question that those lack, since it may answer another part. If
-    the question names a value in a table, the parts of that table which hold no such value are left out.
-    Web text is quoted after the user's own nearest passage, unless that has no chance of answering.
-    """
+    """The evidence with the best verdict, and what a reader needs beside it."""
     nodes = list(correction.nodes)
     graded = {grade.source_id: grade.verdict for grade in correction.all_grades if grade.kept}
     verdicts = [graded.get(node.node_id) for node in nodes]
@@ -32,20 +27,26 @@ def nodes_to_quote(correction: Correction) -> list[NodeWithScore]:
     chosen = [at for at, verdict in enumerate(verdicts) if verdict in (best, None)]
     words = [set(content_words(text_of(node))) for node in nodes]
     asked = set(content_words(correction.question))
+    # An Ambiguous node with a word of the question that those lack may answer another part.
     lacking = asked.difference(*(words[at] for at in chosen))
     chosen += [at for at, verdict in enumerate(verdicts) if verdict is Verdict.AMBIGUOUS and words[at] & lacking]
-    if all(is_from_web(nodes[at]) for at in chosen):
+    if all(is_from_web(nodes[at]) for at in chosen):  # The user's own nearest passage goes before the web's.
         near = {grade.source_id for grade in correction.grades if (grade.score or 0) >= _SOME_CHANCE}
         own = [at for at, node in enumerate(nodes) if node.node_id in near]
         chosen = own[:1] + chosen
+    chosen += _rest_of_lists_and_tables(nodes, chosen, asked)
+    return _in_reading_order([nodes[at] for at in dict.fromkeys(chosen)])
+
+
+def _rest_of_lists_and_tables(nodes: list[NodeWithScore], chosen: list[int], asked: set[str]) -> list[int]:
+    """The nodes that continue the chosen ones. If the question names a value in a table, only its rows are wanted."""
     passages = [Passage(text_of(node)) for node in nodes]
     quoted = {at: range(len(passage.strips) if at in chosen else 0) for at, passage in enumerate(passages)}
     files = {nodes[at].metadata.get("file_name") for at in chosen}
     rest = [at for at in sorted(continuations(passages, quoted)) if nodes[at].metadata.get("file_name") in files]
     values = {at: _words_in_rows(passages[at].text) for at in (*chosen, *rest)}
     named = asked & set().union(*values.values())
-    chosen += [at for at in rest if not (named and values[at]) or values[at] & named]
-    return _in_reading_order([nodes[at] for at in dict.fromkeys(chosen)])
+    return [at for at in rest if not (named and values[at]) or values[at] & named]
 
 
 def _in_reading_order(nodes: list[NodeWithScore]) -> list[NodeWithScore]:

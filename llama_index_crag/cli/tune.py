@@ -48,10 +48,10 @@ def run_generate(args: Namespace) -> None:
             index = folders[args.folder].index
             cases = generate_cases(index, llm, done=before, save=labels.save, progress=bar, **options)
     written = len(cases) - len(before)
+    after = f", after the {len(before)} that it held" if before else ""
     terminal.show(
-        f"Wrote {written} model-labelled cases to {args.out}"
-        + (f", after the {len(before)} that it held" if before else "")
-        + f": {written // 2} questions, each with and without its chunk.\n"
+        f"Wrote {written} model-labelled cases to {args.out}{after}: "
+        f"{written // 2} questions, each with and without its chunk.\n"
         "A bound calibrated on them covers such questions only, not those of your users."
     )
 
@@ -109,10 +109,10 @@ def run_eval(args: Namespace) -> int:
         write_page(args.out, "Evaluation", sections)
     status = 0
     for name, least in args.fail_under:
-        if (value := result.value(name)) is None or value < least:
-            terminal.note(
-                f"crag: {name} is {'undefined' if value is None else value}; --fail-under asks for {least:g}."
-            )
+        value = result.value(name)
+        if value is None or value < least:
+            shown = "undefined" if value is None else value
+            terminal.note(f"crag: {name} is {shown}; --fail-under asks for {least:g}.")
             status = 1
     return status
 

@@ -3,7 +3,8 @@ import json
 import os
 import subprocess
 import sys
-from types import SimpleNamespace
+import time
+from unittest.mock import Mock
 
 import pytest
 
@@ -77,6 +78,7 @@ def test_a_log_without_text_says_how_to_get_one(crag, tmp_path):
 
 def test_a_terminal_needs_no_enter_and_a_kill_loses_nothing(tmp_path):
     pty = pytest.importorskip("pty")
+    termios = pytest.importorskip("termios")
     ours, theirs = pty.openpty()
     out = tmp_path / "cases.jsonl"
     command = [sys.executable, "-m", "llama_index_crag", "label", write_log(tmp_path / "log.jsonl"), "--out", out]
@@ -84,6 +86,9 @@ def test_a_terminal_needs_no_enter_and_a_kill_loses_nothing(tmp_path):
         try:
             for key in (b"Y", b"n", b""):
                 assert any(b"q quit" in line for line in process.stdout)
+                while termios.tcgetattr(theirs)[3] & termios.ICANON:  # Until the command waits for a key.
+                    assert process.poll() is None
+                    time.sleep(0.01)
                 os.write(ours, key)
         finally:
             process.kill()
@@ -92,12 +97,11 @@ def test_a_terminal_needs_no_enter_and_a_kill_loses_nothing(tmp_path):
     assert [case.answerable for case in read_cases(out)] == [True, False]
 
 
-def test_page_down_and_its_like_do_nothing_on_windows(label, monkeypatch):
-    page_down, delete, shift_f6, shift_f2 = "\xe0Q", "\xe0S", "\x00Y", "\x00U"
-    pressed = iter(f"n{page_down}{delete}{shift_f6}{shift_f2}nY\x03")
-    monkeypatch.setitem(sys.modules, "msvcrt", SimpleNamespace(getwch=lambda: next(pressed)))
-    windows = SimpleNamespace(platform="win32", stdin=SimpleNamespace(isatty=lambda: True))
-    monkeypatch.setattr(label_command, "sys", windows)
+def test_page_down_and_its_like_do_nothing(label, monkeypatch):
+    windows_keys, terminal_keys = ["\xe0Q", "\xe0S", "\x00Y", "\x00U"], ["\x1b[6~", "\x1bOQ"]
+    pressed = ["n", *windows_keys, *terminal_keys, "n", "Y", EOFError]
+    monkeypatch.setattr("click.getchar", Mock(side_effect=pressed))
+    monkeypatch.setattr(label_command, "sys", Mock())  # Whose standard input is a terminal.
     run = label("")
     assert [case.answerable for case in run.cases] == [False, False, True] and "Question 5 of" not in run.out
 
