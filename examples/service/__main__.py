@@ -42,11 +42,12 @@ def main() -> None:
                 config = read_config(args.config)
             else:
                 config = demo_config(Path(stack.enter_context(TemporaryDirectory(prefix="crag-service-"))))
-            family, host = (socket.AF_INET6, f"[{args.host}]") if ":" in args.host else (socket.AF_INET, args.host)
+            family = socket.AF_INET6 if ":" in args.host else socket.AF_INET
             listener = stack.enter_context(socket.create_server((args.host, args.port), family=family))
             agents = stack.enter_context(open_agents(config))
         except (OSError, OverflowError, ValueError, RuntimeError, CragError, ApiException, QdrantException) as error:
             sys.exit(f"The service cannot start: {error}")
+        host = f"[{args.host}]" if family == socket.AF_INET6 else args.host
         url = f"http://{host}:{listener.getsockname()[1]}"
         if not args.config:
             add_samples(agents)

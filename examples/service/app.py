@@ -25,7 +25,8 @@ Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_
 
 
 def create_app(agents: Sequence[Agent], max_request_bytes: int) -> FastAPI:
-    app, access = FastAPI(title="Corrective RAG"), Access(agents)
+    app = FastAPI(title="Corrective RAG")
+    access = Access(agents)
     app.add_middleware(SizeLimit, limit=max_request_bytes)
     for kind in (ServiceError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
@@ -128,7 +129,9 @@ class SizeLimit:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        declared, body, more = int(Headers(scope=scope).get("content-length", 0)), bytearray(), True
+        declared = int(Headers(scope=scope).get("content-length", 0))
+        body = bytearray()
+        more = True
         while more and max(declared, len(body)) <= self.limit:
             message = await receive()
             if message["type"] == "http.disconnect":

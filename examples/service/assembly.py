@@ -50,7 +50,8 @@ def open_agents(config: Config) -> Iterator[list[Agent]]:
     config.data.mkdir(mode=0o700, parents=True, exist_ok=True)
     with closing(open_qdrant(config)) as client:
         turn = nullcontext() if config.qdrant else threading.Lock()
-        store, grader = SQLiteStore(config.data / "state.db"), CachedGrader(LocalGrader())
+        store = SQLiteStore(config.data / "state.db")
+        grader = CachedGrader(LocalGrader())
         grader.warmup()
         LocalEmbedding().warmup()
         # Text in doubt costs a generator a few tokens. Were it quoted, a person would take it for the answer.
@@ -63,7 +64,10 @@ def open_agents(config: Config) -> Iterator[list[Agent]]:
             corrector = CorrectivePostprocessor(grader=grader, fallback=web, refiner=refiner, monitor=monitor)
             llm = _llm(config.generator, settings) if config.generator else None
             documents = Documents(owner, client, turn, config.data / "changes" / f"{owner}.json")
-            agents.append(Agent(owner, settings, documents, corrector, llm, store, log))
+            agent = Agent(
+                id=owner, settings=settings, documents=documents, corrector=corrector, llm=llm, store=store, log=log
+            )
+            agents.append(agent)
         yield agents
 
 

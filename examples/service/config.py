@@ -12,9 +12,12 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, Va
 def _secret(given: SecretStr) -> SecretStr:
     """`env:NAME` stands for the value of that variable."""
     value = given.get_secret_value()
-    if value.startswith("env:") and not (value := os.environ.get(value.removeprefix("env:"), "")):
-        raise ValueError("the environment variable that it names is not set")
-    if not re.fullmatch(r"[!-~]+", value := value.strip()):
+    if value.startswith("env:"):
+        value = os.environ.get(value.removeprefix("env:"), "")
+        if not value:
+            raise ValueError("the environment variable that it names is not set")
+    value = value.strip()
+    if not re.fullmatch(r"[!-~]+", value):
         raise ValueError("a key or token is printable ASCII, without spaces")
     return SecretStr(value)
 

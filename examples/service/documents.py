@@ -62,7 +62,9 @@ class Documents:
 
     def __init__(self, owner: str, client: QdrantClient, turn: AbstractContextManager[object], journal: Path) -> None:
         self._journal = journal
-        self._collection, self._client, self._turn = f"tenant-{owner}", client, turn
+        self._collection = f"tenant-{owner}"
+        self._client = client
+        self._turn = turn
         self._needs_index = bool(client.init_options.get("url"))  # Embedded Qdrant has none, and warns of one.
         self._store = QdrantVectorStore(self._collection, client=client, index_doc_id=False)
         self._embedder = LocalEmbedding()

@@ -58,10 +58,12 @@ class Source(BaseModel):
 
     @classmethod
     def of(cls, node: NodeWithScore) -> Self:
-        metadata, score = node.metadata, node.metadata["crag"]["score"]
+        metadata = node.metadata
+        score = metadata["crag"]["score"]
         if metadata["crag"]["web"]:
             return cls(file_name=metadata.get("url") or "web", document_id=None, chunk_index=None, score=score)
-        name, index = metadata["file_name"], metadata["chunk_index"]
+        name = metadata["file_name"]
+        index = metadata["chunk_index"]
         return cls(file_name=name, document_id=node.node.ref_doc_id, chunk_index=index, score=score)
 
 

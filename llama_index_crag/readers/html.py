@@ -32,6 +32,7 @@ _BOXES = frozenset({"span", "a", "label", "button", "time", "data", "textarea"})
 _NAV = re.compile(r"<nav[\s>]", re.IGNORECASE)
 _NOTE_CLASS = re.compile(r"note|\bfn|\bref", re.IGNORECASE)
 _ROMAN = {"m": 1000, "cm": 900, "d": 500, "cd": 400, "c": 100, "xc": 90, "l": 50, "xl": 40, "x": 10, "ix": 9, "v": 5}
+_ROMAN |= {"iv": 4, "i": 1}
 
 
 def read_html(data: bytes) -> Content:
@@ -69,7 +70,9 @@ def markdown_of(page: BeautifulSoup) -> str:
 def _free_content_from_menus(page: BeautifulSoup, is_one_open: bool) -> None:
     """A `<nav>` that was left open holds the rest of the page, and must not be dropped with it."""
     seen: set[int] = set()
-    signs = {"main", "article", "h1", *(("h2", "h3", "p", "table", "pre") if is_one_open else ())}
+    signs = {"main", "article", "h1"}
+    if is_one_open:
+        signs |= {"h2", "h3", "p", "table", "pre"}
     for content in (tag for tag in page.find_all(True) if tag.name in signs):
         for parent in takewhile(lambda parent: id(parent) not in seen, content.parents):
             seen.add(id(parent))
@@ -81,7 +84,8 @@ def _keep_what_is_shown(page: BeautifulSoup) -> None:
     while pending:
         tag, depth = pending.pop()
         if tag.name == "svg" and (label := _label_in_cell(tag)):
-            tag.name, tag["alt"] = "img", label
+            tag.name = "img"
+            tag["alt"] = label
             tag.clear()
         if _is_unseen(tag):
             tag.clear()  # Taking the tag itself out would cost a search among its siblings.
@@ -124,7 +128,8 @@ def _is_unseen(tag: Tag) -> bool:
 
 
 def _flatten(tag: Tag) -> None:
-    texts, pending = [], list(reversed(tag.contents))
+    texts = []
+    pending = list(reversed(tag.contents))
     while pending:
         node = pending.pop()
         if not isinstance(node, Tag):
@@ -153,7 +158,7 @@ def list_label(number: int, style: str) -> str:
             number, letter = divmod(number - 1, 26)
             label = chr(ord("a") + letter) + label
     else:
-        for numeral, value in (_ROMAN | {"iv": 4, "i": 1}).items():
+        for numeral, value in _ROMAN.items():
             times, number = divmod(number, value)
             label += numeral * times
     return label.upper() if style.isupper() else label
@@ -240,22 +245,28 @@ class _Converter(MarkdownConverter):
         return f"\n\n{text.strip()}\n\n{format_table(grid, header_rows)}\n\n"
 
     def _grid(self, rows: list[Tag]) -> list[list[Cell]]:
-        grid, size = [], 0
+        grid = []
+        size = 0
         tall: dict[int, tuple[Cell, int]] = {}  # By column: a cell that spans rows, and the row before which it ends.
         for at, row in enumerate(rows):
             if at and row.parent is not rows[at - 1].parent:
                 tall = {}
             tall = {column: spanning for column, spanning in tall.items() if spanning[1] > at}
-            placed, column = {column: cell for column, (cell, _) in tall.items()}, 0
+            placed = {column: cell for column, (cell, _) in tall.items()}
+            column = 0
             for tag in _cells_of(row):
-                cell, height = Cell(self._cells.pop(id(tag), "")), _integer(tag, "rowspan", 1) or len(rows)
+                cell = Cell(self._cells.pop(id(tag), ""))
+                height = _integer(tag, "rowspan", 1) or len(rows)
+                width = min(max(1, _integer(tag, "colspan", 1)), _MAX_COLUMNS)
                 while column in placed:
                     column += 1
-                for covered in range(column, column + min(max(1, _integer(tag, "colspan", 1)), _MAX_COLUMNS)):
-                    placed[covered], tall[covered] = cell, (cell, at + height)
+                for covered in range(column, column + width):
+                    placed[covered] = cell
+                    tall[covered] = (cell, at + height)
                 check_length(size + len(placed))
             grid.append([placed.get(column, EMPTY) for column in range(max(placed, default=-1) + 1)])
-            check_length(size := size + len(grid[-1]))
+            size += len(grid[-1])
+            check_length(size)
         return grid
 
 
@@ -316,7 +327,9 @@ def _set_apart(tag: Tag, text: str) -> str:
     siblings = (tag.previous_sibling, tag.next_sibling)
     before, after = (" " if each is None or getattr(each, "name", "") == "br" else each.get_text() for each in siblings)
     text = " ".join(text.split())
-    return text and " " * (not before[-1:].isspace()) + text + " " * after[:1].isalnum()
+    if text and not before[-1:].isspace():
+        text = " " + text
+    return text + " " if text and after[:1].isalnum() else text
 
 
 def _formula(tag: Tag) -> str:

@@ -51,8 +51,10 @@ def _blocks_by_slide(blocks: Sequence[Block]) -> list[list[Block]]:
     for block in blocks:
         if any(inline.text == END_OF_SLIDE for inline in block.content or ()):
             slides.append([])
-        else:  # The notes come as a quotation, after the slide's last box.
-            slides[-2 if block.kind == "block_quote" and len(slides) > 1 and not slides[-1] else -1].append(block)
+        elif block.kind == "block_quote" and len(slides) > 1 and not slides[-1]:
+            slides[-2].append(block)  # The notes come as a quotation, after the slide's last box.
+        else:
+            slides[-1].append(block)
     return slides[:-1]
 
 
@@ -60,7 +62,8 @@ def read_workbook(data: bytes) -> Content:
     """Each visible sheet under its name. A number reads as its cell shows it, and a date as 2025-03-04."""
     with _opened(data) as package:
         document = anydoc.to_document(package.edited(), "xlsx")
-    writer, sheets = _Writer(document), dict[str, str]()
+    writer = _Writer(document)
+    sheets: dict[str, str] = {}
     name = next(iter(package.sheet_names()), "")  # anydoc names the sheets only if there are several.
     for block in document.blocks:
         if block.kind == "heading":
@@ -136,10 +139,12 @@ class _Writer:
     def grid(self, table: anydoc.Table) -> list[list[Cell]]:
         rows: list[list[Cell]] = []
         for slots in table.grid:
-            rows.append(row := [])
+            row: list[Cell] = []
+            rows.append(row)  # Now, since a merged cell may begin earlier in this row.
             for slot in slots:
                 if cell := slot.cell:
-                    row.append(Cell(self._nested(blocks, " ")) if (blocks := cell.blocks) else EMPTY)
+                    blocks = cell.blocks
+                    row.append(Cell(self._nested(blocks, " ")) if blocks else EMPTY)
                 else:
                     row.append(rows[slot.origin_row or 0][slot.origin_col or 0])
         return rows

@@ -70,7 +70,8 @@ class Package:
         _edit_charts(self)
         _edit_sheets(self)
         _edit_number_formats(self)
-        with ZipFile(saved := BytesIO(), "w") as archive:
+        saved = BytesIO()
+        with ZipFile(saved, "w") as archive:
             for name, root in self.parts.items():
                 archive.writestr(name, etree.tostring(root, encoding="utf-8"))
         return saved.getvalue()
@@ -79,7 +80,8 @@ class Package:
 def end_slide(slide: _Element) -> None:
     """Add a last text box to a slide, which holds `END_OF_SLIDE`."""
     shapes = slide.find("{*}cSld/{*}spTree")
-    own, drawing = etree.QName(slide).namespace, etree.QName(slide).namespace.replace("presentationml", "drawingml")
+    own = etree.QName(slide).namespace
+    drawing = own.replace("presentationml", "drawingml")
     box = f"<sp xmlns='{own}'><txBody><p xmlns='{drawing}'><r><t>{END_OF_SLIDE}</t></r></p></txBody></sp>"
     shapes.append(etree.fromstring(box))
 
@@ -206,7 +208,8 @@ def _edit_number_formats(package: Package) -> None:
     for root in package.roots("styleSheet"):
         for number_format in root.iter("{*}numFmt"):
             sections = number_format.get("formatCode", "").split(";")
-            if len(sections) > 1 and (colour := _COLOUR.match(sections[1])) and not re.search(r"\[[<>=]", sections[0]):
+            colour = _COLOUR.match(sections[1]) if len(sections) > 1 else None
+            if colour and not re.search(r"\[[<>=]", sections[0]):
                 positive, negative = (_PADDING.sub("", _COLOUR.sub("", each)).strip("\\ ") for each in sections[:2])
                 if positive == negative:
                     sections[1] = f"{colour[0]}-{sections[1][colour.end() :]}"

@@ -49,7 +49,8 @@ def _texts_of_pages(reader: PdfReader) -> Iterator[str]:
     length = 0
     for page in reader.pages:
         text = tidy(_text_of_page(page)).translate(_LIGATURES).strip()
-        check_length(length := length + len(text))
+        length += len(text)
+        check_length(length)
         yield text
 
 
@@ -74,12 +75,15 @@ def _text_of_page(page: PageObject) -> str:
             runs.append(_Run(text.strip(), baseline, abs(size * in_block[3] * on_page[3])))
 
     text = page.extract_text(visitor_text=note)
-    pieces, done, line = [], 0, _Run("", 0, 0)
+    pieces = []
+    done = 0
+    line = _Run("", 0, 0)
     for run, following in pairwise([*runs, _Run("", 0, 0)]):
         at = text.find(run.text, done, done + len(run.text) + _WIDEST_GAP)
         if at < 0:  # The text of an embedded form is reported twice.
             continue
-        gap, done = text[done:at], at + len(run.text)
+        gap = text[done:at]
+        done = at + len(run.text)
         if rise := _rise(run, line):
             pieces.append(gap.strip() + (raised if rise > 0 else lowered)(run.text))
         elif _rise(run, following) > 0:  # The number of a footnote, before its text.

@@ -50,7 +50,8 @@ def _title_in_front_matter(fields: str, *, is_toml: bool) -> str:
 
 def read_source(data: bytes, language: str) -> Content:
     """The code as one fenced block, so that a comment is not taken for a heading."""
-    check_length(len(code := decode(data)))
+    code = decode(data)
+    check_length(len(code))
     return Content("", (_fenced(code, language),))
 
 
@@ -65,10 +66,12 @@ def read_notebook(data: bytes) -> Content:
     try:
         notebook = json.loads(decode(data))
         language = notebook.get("metadata", {}).get("language_info", {}).get("name", "")
-        blocks, length = [], 0
+        blocks = []
+        length = 0
         for cell in notebook["cells"]:
             for block in filter(None, _blocks_of_cell(cell, language)):
-                check_length(length := length + len(block))
+                length += len(block)
+                check_length(length)
                 blocks.append(block)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise UnreadableError("it is damaged, or not a notebook of format 4 (save it again in Jupyter)") from error
@@ -81,9 +84,10 @@ def _blocks_of_cell(cell: dict[str, Any], language: str) -> Iterator[str]:
     yield _fenced(source, language) if cell["cell_type"] == "code" else _EMBEDDED_FILE.sub("", source).strip()
     for output in cell.get("outputs", ()):
         forms = output.get("data", {})
+        html = _joined(forms.get("text/html", ""))
         if "text/markdown" in forms:
             yield _joined(forms["text/markdown"]).strip()
-        elif "<table" in (html := _joined(forms.get("text/html", ""))):
+        elif "<table" in html:
             yield html_to_markdown(html)
         elif output.get("name") != "stderr" and not any(kind.startswith("image/") for kind in forms):
             yield _fenced(_joined(output.get("text") or forms.get("text/plain", "")))

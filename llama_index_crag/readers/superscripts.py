@@ -31,7 +31,8 @@ def lowered(text: str) -> str:
 
 def _marked(text: str, start: str, end: str) -> str:
     text = _MARKS.sub("", text.replace(_UP, "^").replace(_DOWN, "_"))  # A power of a power.
-    return text.replace(inner, start + inner + end, 1) if (inner := text.strip()) else text
+    inner = text.strip()
+    return text.replace(inner, start + inner + end, 1) if inner else text
 
 
 def spell_out(text: str) -> str:
@@ -45,8 +46,9 @@ def spell_out(text: str) -> str:
 
 def _spell_raised(found: re.Match[str], notes: set[str]) -> str:
     """`notes` holds the raised numbers that open a line, as a footnote's own text does."""
-    mark, text = found[1], found.string
-    before, after = text[max(0, found.start() - _LOOK_BACK) : found.start()], text[found.end() : found.end() + 2]
+    mark = found[1]
+    before = found.string[max(0, found.start() - _LOOK_BACK) : found.start()]
+    after = found.string[found.end() : found.end() + 2]
     if _READS_THE_SAME.fullmatch(mark):
         return mark
     is_price = _WHOLE_PRICE.search(before) or (before[-1:].isdigit() and after.strip().startswith("€"))

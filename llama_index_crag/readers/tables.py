@@ -70,7 +70,8 @@ def format_table(rows: Sequence[Row], header_rows: int = 1) -> str:
     check_length(len(rows) * len(columns) + sum(len(cell.text) for row in rows for cell in row))
     rows = [[row[at] if at < len(row) else EMPTY for at in columns] for row in rows]
     count = next((at for at, row in enumerate(rows) if _filled(row) != [row[0]]), len(rows))
-    titles, rows = [_OPENS_A_BLOCK.sub(r"\\\g<0>", row[0].text) for row in rows[:count]], rows[count:]
+    titles = [_OPENS_A_BLOCK.sub(r"\\\g<0>", row[0].text) for row in rows[:count]]
+    rows = rows[count:]
     if not rows:
         return "\n".join(titles)
     depth = _depth_of_header(rows, header_rows - count)
