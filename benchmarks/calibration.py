@@ -75,7 +75,10 @@ def shifted(suite, logits):
 
 def cascade(firsts, cases, repeats):
     llm = CaseScores.of(firsts.answerable, [[float(case["recorded"]["gpt-4"])] for case in cases])
-    targets, scale, nested, rows = Targets(max_escalated=0.35), GRADER.thresholds, nested_bands(GRADER), []
+    targets = Targets(max_escalated=0.35)
+    scale = GRADER.thresholds
+    nested = nested_bands(GRADER)
+    rows = []
     for some, rest in splits(len(firsts), len(firsts) // 2, repeats):
         bands = within_bound(nested, firsts[some], targets.max_escalated, targets.risk_each)
         settled = firsts.where(escalated(firsts, bands[-1]), llm)

@@ -16,7 +16,8 @@ from llama_index_crag.graders import CascadeGrader, Grade, Grader, LocalGrader
 
 class Recorded(Grader):
     def __init__(self, present):
-        self.present, self.asked = present, False
+        self.present = present
+        self.asked = False
 
     def grade(self, question, nodes):
         self.asked = True

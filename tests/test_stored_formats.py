@@ -29,10 +29,11 @@ from llama_index_crag.graders import (
 )
 from llama_index_crag.monitoring import read_log, write_report
 from llama_index_crag.monitoring.pages import check_page
+from llama_index_crag.runtime.scope import counting
 from llama_index_crag.sources import Budget, Guard, GuardedSource, WikipediaSource
 from llama_index_crag.stores import MemoryStore, SQLiteStore
 from llama_index_crag.tuning import CalibrationError, evaluate, load_calibration, read_cases, write_cases
-from llama_index_crag.tuning.trials import read_entry
+from llama_index_crag.tuning.trials import KeptGrader
 from tests.support.llms import ScriptedLLM
 from tests.support.nodes import node, nodes
 from tests.support.parts import BAD, GOOD, QUESTION, FixedRetriever, FixedSource, WordGrader
@@ -166,8 +167,10 @@ def test_an_evaluation_resumes_from_its_kept_grades_and_gives_the_same_result(pa
 
 @opens("kept-grades-1.json")
 def test_kept_grades_with_their_cost(path):
-    grades = [Grade(0.9, "has sesame", picks=((0, 29),))]
-    assert read_entry(path.read_text()) == (grades, {"llm_calls": 1, "kept_seconds": 0.25})
+    with counting() as ledger:
+        grades = KeptGrader(words(), Holding("kept-", path)).grade(QUESTION, nodes(BAD))
+    assert grades == [Grade(0.9, "has sesame", picks=((0, 29),))]
+    assert (ledger.total.llm_calls, ledger.total.kept_seconds) == (1, 0.25)
 
 
 # Calibrations.

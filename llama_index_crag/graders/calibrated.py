@@ -62,7 +62,10 @@ class CalibratedGrader(WrappingGrader):
     """
 
     def __init__(self, base: Grader, scoring: Scoring, cuts: Thresholds, curve: Curve) -> None:
-        self.base, self.scoring, self.cuts, self.curve = base, scoring, cuts, curve
+        self.base = base
+        self.scoring = scoring
+        self.cuts = cuts
+        self.curve = curve
         correct = curve(cuts.correct)
         # Rounding must not close the Ambiguous band.
         ceiling = math.nextafter(correct, 0) if cuts.incorrect < cuts.correct else correct

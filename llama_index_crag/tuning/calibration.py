@@ -15,6 +15,7 @@ from llama_index_crag.graders import CascadeGrader, Grade, Grader, LocalGrader
 from llama_index_crag.graders.cached import uncached
 from llama_index_crag.graders.calibrated import Curve, Scoring, is_weighed, logit
 from llama_index_crag.graders.local.score import Weights, fit_weights
+from llama_index_crag.runtime.options import checked
 from llama_index_crag.text.clean import clean_question
 from llama_index_crag.text.question import read_request
 from llama_index_crag.tuning.calibration_file import Calibration, CaseOrigin, Fit, FitEvidence, uncalibrated, with_band
@@ -51,6 +52,7 @@ _PULL = 3.0
 _LEAST_GAIN = 0.01
 
 
+@checked
 def calibrate(
     cases: CaseSource,
     *,
@@ -61,29 +63,25 @@ def calibrate(
     min_precision: float | None = None,
     retriever: Any = None,
     folder: str | os.PathLike[str] | None = None,
-    keep: Path | None = None,
+    keep: str | os.PathLike[str] | None = None,
     show_progress: bool = False,
 ) -> Calibration:
     """Choose thresholds for a grader so that its error rates on new cases keep within your bounds.
 
     All the bounds that you give hold together, with 95% confidence. Each is a share above 0 and below 1, and None sets
     no bound. Without any, the most accurate Correct threshold is chosen. The scores are also rescaled into confidences,
-    which changes no verdict. Use the result's `grader`, and print its `summary()`.
+    which changes no verdict. Use the result's `grader`, and print its `summary()`. The tuning guide says what the
+    bounds cover, and how many cases they need.
 
     Args:
         cases: Anything that `read_cases` takes. At least 10 must have `sample="random"`, and only those count for the
             bounds.
         grader: The grader to calibrate, which is left unchanged. None is `LocalGrader()`.
-        max_false_correct: The highest share of unanswerable cases that may be graded Correct. As the only bound, 0.25
-            needs at least 11 unanswerable cases.
-        max_discarded: The highest share of answerable cases that may be graded Incorrect. As the only bound, 0.1 needs
-            at least 29 answerable cases. A tight bound usually means that fewer unanswerable questions are refused at
-            once.
+        max_false_correct: The highest share of unanswerable cases that may be graded Correct.
+        max_discarded: The highest share of answerable cases that may be graded Incorrect.
         max_escalated: The highest share of cases that a `CascadeGrader` may send to its second grader. This replaces
             the cascade's `unsure` band, so a set that scores below the new band is discarded without a second opinion.
-            With other bounds too, about 35% of the cases are spent on choosing the band.
-        min_precision: The lowest share of answerable cases among those that are graded Correct. As the only bound, 0.9
-            needs at least 49 cases that are graded Correct.
+        min_precision: The lowest share of answerable cases among those that are graded Correct.
         retriever: A retriever that finds the passages of cases which have none.
         folder: The folder that the passages were retrieved from. It is only recorded, beside the file of cases, for the
             command that renews a lapsed calibration.
@@ -94,22 +92,13 @@ def calibrate(
     Raises:
         CalibrationError: If there are too few cases, or a bound is out of reach. The message says how many cases are
             needed, or which bound can be shown.
-
-    **What the bounds cover.**
-
-    - They hold for new cases that are drawn independently, and are like the given ones. If a model labelled the cases,
-      they hold against that model's labels, which may be wrong.
-    - They are about the verdict on the retrieved nodes, with the default `Policy` and `Limits` and without `Freshness`.
-      They say nothing about a fallback.
-    - They are about the true rates. The rate in another small sample scatters around the true one, and can pass the
-      bound by chance.
-    - The confidences and `min_precision` hold only where the share of answerable questions is as in your cases.
-
-    With 400 random cases or more, a `LocalGrader`'s weights are also refitted, on about 35% of them and on any cases
-    with `sample="review"`. The new weights are kept if they gain a percentage point of accuracy in cross-validation.
-    The other cases then prove the bounds.
     """
-    targets = Targets(max_false_correct, max_discarded, max_escalated, min_precision)
+    targets = Targets(
+        max_false_correct=max_false_correct,
+        max_discarded=max_discarded,
+        max_escalated=max_escalated,
+        min_precision=min_precision,
+    )
     base = LocalGrader() if grader is None else uncalibrated(grader)
     inner = uncached(base)
     if max_escalated is not None and not isinstance(inner, CascadeGrader):
@@ -121,8 +110,9 @@ def calibrate(
     base.warmup()
     warn_of_own_labels(every, base)
 
-    grade = partial(_grade_or_raise, keep=keep, show_progress=show_progress)
-    scoring, band, share = Scoring(base.thresholds), None, None
+    grade = partial(_grade_or_raise, keep=Path(keep) if keep else None, show_progress=show_progress)
+    scoring = Scoring(base.thresholds)
+    band = share = None
     if isinstance(inner, CascadeGrader) and max_escalated is not None:
         band, before, seen = _choose_band(inner, drawn, aside if aside.any() else ~aside, targets, grade)
         share = float(escalated(before[~aside], band).mean())
@@ -197,7 +187,8 @@ def _set_aside(cases: Sequence[Case], targets: Targets, local: bool) -> Flags:
         raise CalibrationError(f"Too few cases: at least {MIN_CASES} random ones are needed; there are {len(cases)}.")
     # By the question, so that its answerable and unanswerable forms stay together.
     draws = [zlib.crc32(case.question.encode(errors="replace")) / 2**32 for case in cases]
-    aside, none = np.array(draws) < _SET_ASIDE, np.zeros(len(cases), bool)
+    aside = np.array(draws) < _SET_ASIDE
+    none = np.zeros(len(cases), bool)
     banded = targets.max_escalated is not None and len(targets.asked) > 1
     if not banded and not (local and len(cases) >= REFIT_FROM):
         return none
@@ -216,7 +207,8 @@ def _choose_band(
     cascade: CascadeGrader, cases: Sequence[Case], choosing: Flags, targets: Targets, grade: Callable[..., GradeRows]
 ) -> tuple[Band, CaseScores, CaseScores]:
     """The band, and the scores without and with the second grader, which sees only cases that it might get."""
-    rows, scoring = grade(cascade.first, cases), Scoring(cascade.thresholds)
+    rows = grade(cascade.first, cases)
+    scoring = Scoring(cascade.thresholds)
     if any(each.thresholds for row in rows for each in row):
         raise CalibrationError("max_escalated needs a first grader with one scale. Nest a cascade as the second.")
     firsts = _score_cases(cases, rows, scoring)
@@ -242,7 +234,8 @@ def _fit_curve(seen: CaseScores) -> Curve:
     if len(set(seen.answerable)) < 2:
         return Curve()
     terms = np.array([[logit(score), 1.0] for score in seen.best])
-    start, pull = np.array([1.0, 0.0]), np.array([0.5, 0.2])
+    start = np.array([1.0, 0.0])
+    pull = np.array([0.5, 0.2])
     # Starting flat: Newton's method overshoots from a curve that is sure and wrong.
     fitted = np.zeros(2)
     for _ in range(_ROUNDS):
@@ -268,7 +261,8 @@ def _refit_weights(
     def scored(weights: Weights) -> CaseScores:
         return CaseScores.of(labels, [[weights.score(node) for node in nodes] for nodes in signals])
 
-    before, folds = scored(start), np.arange(len(labels)) % _FOLDS
+    before = scored(start)
+    folds = np.arange(len(labels)) % _FOLDS
 
     def fitted(places: Sequence[int]) -> Weights:
         shares = list(before[list(places)].shares)

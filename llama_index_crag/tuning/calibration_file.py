@@ -173,10 +173,12 @@ class Calibration:
 
     def notes(self) -> list[str]:
         """Return sentences on what the promises assume, such as who labelled the cases."""
-        fit, seen = self.fit, self.fit.evidence
+        fit = self.fit
+        seen = fit.evidence
         cases = seen.answerable + seen.unanswerable
         before = {"max_false_correct": seen.before.false_correct, "max_discarded": seen.before.discarded}
-        were_met = [(rate := before.get(name)) is not None and rate <= most for name, most in fit.targets.asked.items()]
+        known = {name: rate for name, rate in before.items() if rate is not None}
+        were_met = [name in known and known[name] <= most for name, most in fit.targets.asked.items()]
         notes = {
             f"The old thresholds also kept to your bounds on these cases, but {cases} cases may be too few to prove "
             "that they do. If the cost is too high, check the labels, label more, or keep the old thresholds.": (
@@ -196,19 +198,7 @@ class Calibration:
         return [note for note, applies in notes.items() if applies]
 
     def comparison(self) -> list[tuple[str, str, str]]:
-        """Return each rate's name, with its percentage before and after calibrating. A rate that is not known is "-".
-
-        | Rate | The share of |
-        |---|---|
-        | accuracy | answerable cases that are Correct and unanswerable ones that are not, weighted equally |
-        | answerable correct | answerable cases that are graded Correct |
-        | false correct | unanswerable cases that are graded Correct |
-        | discarded | answerable cases that are graded Incorrect |
-        | precision | answerable cases among those that are graded Correct |
-        | caught | unanswerable cases that are graded Incorrect |
-        | ambiguous | all cases that are graded Ambiguous |
-        | escalated | all cases that go to a cascade's second grader; only with `max_escalated` |
-        """
+        """Return each rate's name, with its percentage before and after calibrating. An unknown rate is "-"."""
         before, after = asdict(self.fit.evidence.before), asdict(self.fit.evidence.after)
         if self.fit.evidence.escalated is not None:
             before["escalated"], after["escalated"] = 0.0, self.fit.evidence.escalated

@@ -14,17 +14,19 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime, time
-from itertools import chain, islice
+from itertools import chain, islice, product
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from llama_index.core.base.base_retriever import BaseRetriever
+from pydantic import TypeAdapter, ValidationError
 
 from llama_index_crag.errors import CragError, import_extra
 from llama_index_crag.runtime.files import replacing
 from llama_index_crag.text.formats import UnreadableError, csv_remedy, decode, tidy
 from llama_index_crag.tuning.cases import FORMAT, Case, CasePassage
 
+T = TypeVar("T")
 CaseSource = str | os.PathLike[str] | Iterable[Case | Mapping[str, Any]]
 
 
@@ -35,63 +37,36 @@ class CaseError(CragError, ValueError):
 def read_cases(source: CaseSource, *, retriever: BaseRetriever | None = None) -> list[Case]:
     """Read labelled cases from a file, or from dicts.
 
+    A case needs `question` and `answerable`, and its `passages` unless a retriever finds them. The manual's page on
+    formats lists the other columns and keys.
+
     Args:
         source: The path of a JSON Lines, JSON, CSV, TSV or xlsx file, or an iterable of dicts and `Case` objects.
-        retriever: A retriever that finds the passages of each case that states none. It is asked only once every row
-            has been checked. Without it, such a case is an error.
+        retriever: A retriever that finds the passages of each case that states none.
 
     Raises:
         CaseError: If the file or one of its rows cannot be read. The message names the file and the line.
-
-    **Tables.** Each row is one case, even if it repeats a question.
-
-    | Column | Holds |
-    |---|---|
-    | `question` | The question. It is required |
-    | `answerable` | yes or no, true or false, y or n, 1 or 0, or such a word in another language. It is required |
-    | `answer` | An accepted short answer |
-    | `passage`, or `passage 1`, `passage 2`, ... | The passages. A row without any needs `retriever` |
-    | `id` | The case's name. By default it is the case's number |
-    | `title` | The title of its passages |
-    | any other | The case's metadata |
-
-    - The header may be in any of the first 50 rows, in any letter case. Blank rows are skipped, and a cell may have
-      several lines.
-    - CSV may be UTF-8 or UTF-16, with or without a byte order mark, and Windows code pages are guessed. Cells are
-      separated by commas, semicolons, tabs or bars, or as Excel's `sep=` line says. A cell holds at most 131,072
-      characters.
-    - Stray quotes that would join several rows into one case are an error. So is a real cell whose lines mostly read as
-      labelled rows, because CSV cannot tell the two apart. Save such a table as xlsx.
-    - Of an xlsx workbook, the first visible sheet with a header is read, and a formula gives its saved value. This
-      needs the `cli` extra.
-
-    **JSON** holds one object on each line, an array of objects, or `{"cases": [...]}`. The keys are the fields of
-    `Case`, of which only `question` and `answerable` are required, and `"format": 1`. Any other key becomes metadata.
-    Each entry of `passages` and `web` is a text, or an object with `text` and optionally `title`, `url`, `evidence`,
-    `metadata` and `shown_to_llm`, as in `CasePassage`.
     """
+    if isinstance(source, Mapping):
+        raise TypeError("Cases are a path or a list of dicts; got a single dict.")
     if isinstance(source, str | os.PathLike):
+        file = str(Path(source).expanduser().absolute())
         rows = list(_rows_of(Path(source)))
         if not rows:
             raise CaseError(f"{os.fspath(source)} holds no cases.")
-    elif isinstance(source, Mapping):
-        raise TypeError("Cases are a path or a list of dicts; got a single dict.")
     else:
+        file = ""
         rows = [_Row(f"case {number}", item) for number, item in enumerate(source, 1)]
-    checked = []
-    for number, row in enumerate(rows, 1):
-        case, complete = (row.value, True) if isinstance(row.value, Case) else _case_of(row, str(number))
-        if not complete and retriever is None:
+    # Every row is checked before the first retrieval, which may cost money.
+    cases = [_case_of(row, default_id=str(number), file=file) for number, row in enumerate(rows, 1)]
+    for place, row in enumerate(rows):
+        if isinstance(row.value, Case) or "passages" in row.fields:
+            continue
+        if retriever is None:
             raise row.error("there is no passage. Add one, or retrieve from your documents with --folder or retriever=")
-        if isinstance(source, str | os.PathLike):
-            case = replace(case, file=str(Path(source).expanduser().absolute()))
-        checked.append((case, complete))
-    return [
-        case
-        if complete or retriever is None
-        else replace(case, passages=tuple(map(CasePassage.of, retriever.retrieve(case.question))), retrieved=True)
-        for case, complete in checked
-    ]
+        found = retriever.retrieve(cases[place].question)
+        cases[place] = replace(cases[place], passages=tuple(map(CasePassage.of, found)), retrieved=True)
+    return cases
 
 
 def write_cases(cases: Iterable[Case], path: str | os.PathLike[str]) -> None:
@@ -107,13 +82,8 @@ def write_cases(cases: Iterable[Case], path: str | os.PathLike[str]) -> None:
 
 def write_lines(objects: Iterable[Mapping[str, Any]], path: str | os.PathLike[str]) -> None:
     """Write private JSON Lines, because they quote questions and passages, as a log with text does."""
-    replace_file(Path(path), (json.dumps(item, ensure_ascii=False) for item in objects), new_mode=0o600)
-
-
-def replace_file(path: Path, lines: Iterable[str], *, new_mode: int) -> None:
-    """Write the file whole or not at all. A file that exists keeps its permissions, and a new one gets `new_mode`."""
-    with replacing(path, new_mode=new_mode) as file:
-        file.writelines(line + "\n" for line in lines)
+    with replacing(Path(path), new_mode=0o600) as file:
+        file.writelines(json.dumps(item, ensure_ascii=False) + "\n" for item in objects)
 
 
 @dataclass(frozen=True)
@@ -123,13 +93,25 @@ class _Row:
     place: str
     value: Any
 
+    @property
+    def fields(self) -> dict[str, Any]:
+        return {_key_of(name): value for name, value in self.value.items() if value is not None}
+
     def error(self, problem: str) -> CaseError:
         return CaseError(f"{self.place}: {problem}.")
+
+    def validate(self, adapter: TypeAdapter[T], given: Mapping[str, Any], within: str = "") -> T:
+        try:
+            return adapter.validate_python(given)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise self.error(f"{first['loc'][0]}{within}: {first['msg']}; got {_quoted(first['input'])}") from None
 
 
 # From a file to its rows.
 
 _JSON = re.compile(r'\s*(\{\s*["}]|\[\s*[{\]])')
+_GAP = re.compile(r"[\s,\ufeff\x1a]*")
 
 
 def _rows_of(path: Path) -> Iterator[_Row]:
@@ -142,18 +124,23 @@ def _rows_of(path: Path) -> Iterator[_Row]:
         return _workbook_rows(name, data)
     if data.startswith(b"\xd0\xcf\x11\xe0"):
         raise CaseError(f"{name} is an old or password-protected workbook. Save it as plain xlsx, or as CSV.")
-    # JSON is not tidied, because evidence is marked by character offsets.
-    with suppress(UnicodeDecodeError):
-        if _JSON.match(text := data.decode(json.detect_encoding(data))):
-            return _json_rows(name, text)
     try:
-        text = decode(data)
+        text = _text_of(data)
     except UnreadableError as error:
         raise CaseError(f"Cannot read the cases in {name}: {error}.") from error
     if not text.strip():
         return iter(())
-    named_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
-    return _json_rows(name, text) if named_json or _JSON.match(text) else _delimited_rows(name, text)
+    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or _JSON.match(text)
+    return _json_rows(name, text) if is_json else _delimited_rows(name, text)
+
+
+def _text_of(data: bytes) -> str:
+    # JSON is not tidied as other text is, because evidence is marked by character offsets.
+    with suppress(UnicodeDecodeError):
+        text = data.decode(json.detect_encoding(data))
+        if _JSON.match(text):
+            return text
+    return decode(data)
 
 
 _HEADER_ROWS = 50
@@ -196,90 +183,48 @@ def _fields(names: Sequence[str], cells: Sequence[str]) -> dict[str, object]:
     return fields
 
 
-_DECLARED = re.compile(r'"?sep=([^\n"])', re.IGNORECASE)
-_BLANK = re.compile(r"[\s,;]*")
-
-
 def _delimited_rows(name: str, text: str) -> Iterator[_Row]:
-    declared = _DECLARED.match(text)
     lines = io.StringIO(text).readlines()
-    filled = [number for number, line in enumerate(lines) if not _BLANK.fullmatch(line)]
-    for start in filled[:_HEADER_ROWS]:
-        for separator in (declared[1] if declared else "") + ",;\t|":
-            with suppress(csv.Error):
-                if _is_header(next(csv.reader([lines[start]], delimiter=separator, skipinitialspace=True))):
-                    return _table_rows(_csv_lines(name, lines, start, separator))
+    opening = text[:6].lstrip('"').lower()
+    declared = opening[4:5] if opening.startswith("sep=") else ""  # Excel's first line may name the separator.
+    filled = [number for number, line in enumerate(lines) if line.strip(" \t\n,;")]
+    for start, separator in product(filled[:_HEADER_ROWS], declared.strip('\n"') + ",;\t|"):
+        with suppress(csv.Error):
+            if _is_header(next(csv.reader([lines[start]], delimiter=separator, skipinitialspace=True))):
+                return _table_rows(_csv_lines(name, lines, start, separator))
     raise _no_header(name)
 
 
 def _csv_lines(name: str, lines: list[str], start: int, separator: str) -> Iterator[tuple[str, list[str]]]:
     # Strict, because a quote that is never closed would otherwise swallow the rows after it.
     reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
-    header = next(csv.reader([lines[start]], delimiter=separator, skipinitialspace=True))
-    while True:
-        first = start + reader.line_num
-        place = f"{name}, line {first + 1}"
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            raise CaseError(f"{place}: the row cannot be read ({error}). To mend it, {csv_remedy(error)}.") from error
-        last = start + reader.line_num
-        header = cells if _is_header(cells) else header
-        if last > first + 1 and _reads_as_several_rows(lines[first:last], separator, header):
-            raise CaseError(
-                f"{place}: a quote opens here and closes on line {last}, which would make one row of several. Remove "
-                "the stray quotes, or double them inside a quoted cell. If it is one cell, save the table as xlsx."
-            )
-        yield place, cells
-
-
-def _reads_as_several_rows(lines: Sequence[str], separator: str, header: Sequence[str]) -> bool:
-    """Whether the first line of one row, and at least half of the others, each have a label in the label's column.
-
-    The column's name counts as a label, since a stray quote may open in the header.
-    """
-    column = [*map(_key_of, header)].index("answerable")
-
-    def is_label(cell: str) -> bool:
-        return _yes_or_no(cell) is not None or _key_of(cell) == "answerable"
-
-    def label_of(line: str) -> str:
-        as_quoted = next(csv.reader([line], delimiter=separator))
-        found = (cells[column] for cells in (as_quoted, line.split(separator)) if len(cells) > max(column, 1))
-        return next((cell for cell in found if is_label(cell.strip().strip('"'))), "")
-
-    own, *others = (label_of(line) for line in lines if not _BLANK.fullmatch(line))
-    # In prose such as "Well, no, it is not", a space follows the comma. That counts only where the rows have one too.
-    labels = [label for label in others if label and (own.startswith(" ") or not label.startswith(" "))]
-    return bool(own and labels) and 2 * len(labels) >= len(others)
-
-
-_GAP = re.compile(r"[\s,\ufeff\x1a]*")
-_OPENING = re.compile(r'\s*(\{\s*"cases"\s*:\s*)?\[')
-_CLOSING = re.compile(r"\]\s*\}?\s*\Z")
+    place = f"{name}, line {start + 1}"
+    try:
+        for cells in reader:
+            yield place, cells
+            place = f"{name}, line {start + reader.line_num + 1}"
+    except csv.Error as error:
+        raise CaseError(f"{place}: the row cannot be read ({error}). To mend it, {csv_remedy(error)}.") from error
 
 
 def _json_rows(name: str, text: str) -> Iterator[_Row]:
-    """Reads one value at a time, so that each is known by the line on which it starts."""
+    """Each value in the file is a case, an array of cases or `{"cases": [...]}`."""
     decoder = json.JSONDecoder()
-    opening = _OPENING.match(text)
-    at, counted, line = opening.end() if opening else 0, 0, 1
-    while (gap := _GAP.match(text, at)) and (at := gap.end()) < len(text):
-        if opening and _CLOSING.match(text, at):
-            return
-        line, counted = line + text.count("\n", counted, at), at
+    end = 0
+    line = 1
+    while (gap := _GAP.match(text, end)) and gap.end() < len(text):
+        line += gap[0].count("\n")
         try:
-            value, at = decoder.raw_decode(text, at)
+            value, end = decoder.raw_decode(text, gap.end())
         except (ValueError, RecursionError) as error:
-            raise CaseError(f"{name}, line {line}: the case that starts here is not valid JSON ({error}).") from error
-        if isinstance(value, dict) and "question" not in value and isinstance(value.get("cases"), list):
-            yield from (_Row(f"{name}, case {number}", item) for number, item in enumerate(value["cases"], 1))
+            raise CaseError(f"{name}, line {line}: what starts here is not valid JSON ({error}).") from error
+        if isinstance(value, dict) and "question" not in value:
+            value = value.get("cases", value)
+        if isinstance(value, list):
+            yield from (_Row(f"{name}, case {number}", item) for number, item in enumerate(value, 1))
         else:
             yield _Row(f"{name}, line {line}", value)
-    if opening:
-        raise CaseError(f"{name}, line {line}: the array is never closed. Was the file cut short?")
+        line += text.count("\n", gap.end(), end)
 
 
 def _workbook_rows(name: str, data: bytes) -> Iterator[_Row]:
@@ -333,85 +278,66 @@ _NO = (
 )
 _WORDS = {word.casefold(): value for words, value in ((_YES, True), (_NO, False)) for word in words.split()}
 _NUMBER = re.compile(r"([01])([.,]0+)?")
+_PASSAGE_KEYS = ("title", "text", "evidence", "metadata", "shown_to_llm")
+_CASE_JSON = TypeAdapter(Case)
+_PASSAGE_JSON = TypeAdapter(CasePassage)
 
 
-def _case_of(row: _Row, default_id: str) -> tuple[Case, bool]:
-    """The case, and whether the row states its passages. Unknown fields become metadata."""
+def _case_of(row: _Row, default_id: str, file: str) -> Case:
+    """Unknown fields become metadata."""
+    if isinstance(row.value, Case):
+        return row.value
     if not isinstance(row.value, Mapping):
         raise row.error(f"a case is an object with question and answerable; got {_quoted(row.value)}")
-    fields = {_key_of(name): value for name, value in row.value.items() if value is not None}
+    fields = row.fields
     others = {str(name): value for name, value in row.value.items() if _key_of(name) not in _KEYS}
     # In a table, "format" is a column of the user's own, and its cells are text.
-    if isinstance(others.get("format"), int) and (version := others.pop("format")) != FORMAT:
-        raise row.error(f"the case has format {version}, and this version reads {FORMAT}. Upgrade llama-index-crag")
+    if isinstance(others.get("format"), int) and others.pop("format") != FORMAT:
+        raise row.error(f"the case has format {fields['format']}, not {FORMAT}. Upgrade llama-index-crag")
     if "answerable" not in fields and {"format", "time", "verdict"} <= fields.keys():
         raise row.error("this is a log of queries, which has no labels. Make cases of it: crag label LOG --out CASES")
-    question = fields.get("question")
-    if not isinstance(question, str) or not question.strip():
-        raise row.error("the question is blank or not text. Fill it in, or remove the row")
-    if (answerable := _yes_or_no(label := fields.get("answerable", ""))) is None:
+    if not str(fields.get("question", "")).strip():
+        raise row.error("the question is blank. Fill it in, or remove the row")
+    label = fields.get("answerable", "")
+    if _yes_or_no(label) is None:
         raise row.error(f"answerable is {'blank' if label == '' else _quoted(label)}. Write yes or no")
-    title = str(fields.get("title", ""))
-    case = Case(
-        id=str(fields.get("id", default_id)),
-        question=question,
-        answerable=answerable,
-        passages=_passages(row, fields.get("passages", ()), title),
-        answers=_answers(row, fields.get("answers", ())),
-        web=_passages(row, fields["web"], "") if "web" in fields else None,
-        recorded=_mapping(row, fields, "recorded"),
-        metadata=others | _mapping(row, fields, "metadata"),
-        labelled_by=_choice(row, fields, "labelled_by", ("", "model", "user")),
-        sample=_choice(row, fields, "sample", ("random", "review")),
-    )
-    return case, "passages" in fields
+    answers = [str(each) if isinstance(each, int | float) else each for each in _as_list(fields.get("answers", ()))]
+    given = {
+        "id": str(fields.get("id", default_id)),
+        "question": fields["question"],
+        "answerable": _yes_or_no(label),
+        "passages": _passages_of(row, fields.get("passages", ()), title=str(fields.get("title", ""))),
+        "answers": [answer for answer in answers if str(answer).strip()],
+        "web": _passages_of(row, fields["web"], title="") if "web" in fields else None,
+        **{key: fields[key] for key in ("recorded", "metadata") if fields.get(key)},
+        **{key: str(fields[key]).strip().lower() for key in ("labelled_by", "sample") if fields.get(key)},
+    }
+    case = row.validate(_CASE_JSON, given)
+    return replace(case, metadata={**others, **case.metadata}, file=file)
+
+
+def _passages_of(row: _Row, value: Any, title: str) -> list[CasePassage]:
+    return [
+        CasePassage(title, item) if isinstance(item, str) else _passage_of(row, item, number)
+        for number, item in enumerate(_as_list(value), 1)
+    ]
+
+
+def _passage_of(row: _Row, item: Any, number: int) -> CasePassage:
+    if not isinstance(item, Mapping) or not isinstance(item.get("text"), str):
+        raise row.error(f'passage {number} has no "text"')
+    given = {key: item[key] for key in _PASSAGE_KEYS if item.get(key)}
+    given["title"] = str(given.get("title", ""))
+    given["shown_to_llm"] = [str(key) for key in _as_list(given.get("shown_to_llm", ()))]
+    passage = row.validate(_PASSAGE_JSON, given, within=f" of passage {number}")
+    if not all(0 <= start <= end <= len(passage.text) for start, end in passage.evidence):
+        raise row.error(f"evidence of passage {number} is a list of [start, end] within its text")
+    others = {key: value for key, value in item.items() if key not in _PASSAGE_KEYS and value not in (None, "")}
+    return replace(passage, metadata={**others, **passage.metadata})
 
 
 def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
-
-
-def _answers(row: _Row, value: Any) -> tuple[str, ...]:
-    if not all(isinstance(answer, str | int | float) for answer in _as_list(value)):
-        raise row.error(f"answers is a list of texts; got {_quoted(value)}")
-    return tuple(str(answer) for answer in _as_list(value) if str(answer).strip())
-
-
-def _passages(row: _Row, value: Any, title: str) -> tuple[CasePassage, ...]:
-    return tuple(
-        CasePassage(title, item) if isinstance(item, str) else _passage(row, item, number)
-        for number, item in enumerate(_as_list(value), 1)
-    )
-
-
-def _passage(row: _Row, item: Any, number: int) -> CasePassage:
-    if not isinstance(item, Mapping) or not isinstance(text := item.get("text"), str):
-        raise row.error(f'passage {number} has no "text"')
-    spans = _as_list(item.get("evidence") or ())
-    for span in spans:
-        if [type(end) for end in _as_list(span)] != [int, int] or not 0 <= span[0] <= span[1] <= len(text):
-            raise row.error(f"evidence of passage {number} is a list of [start, end] in its text; got {_quoted(span)}")
-    if not isinstance(shown := item.get("shown_to_llm") or [], list | tuple):
-        shown = [shown]
-    known = ("title", "text", "evidence", "metadata", "shown_to_llm")
-    others = {key: value for key, value in item.items() if key not in known}
-    metadata = {key: value for key, value in others.items() if value not in (None, "")}
-    evidence = tuple((start, end) for start, end in spans)
-    return CasePassage(
-        str(item.get("title") or ""), text, evidence, metadata | _mapping(row, item, "metadata"), tuple(map(str, shown))
-    )
-
-
-def _mapping(row: _Row, fields: Mapping[str, Any], key: str) -> dict[str, Any]:
-    if not isinstance(value := fields.get(key) or {}, Mapping):
-        raise row.error(f"{key} is a JSON object; got {_quoted(value)}. In a table, rename the column")
-    return dict(value)
-
-
-def _choice(row: _Row, fields: Mapping[str, Any], key: str, choices: tuple[str, ...]) -> str:
-    if (value := str(fields.get(key) or choices[0]).strip().lower()) not in choices:
-        raise row.error(f"{key} is {' or '.join(filter(None, choices))}; got {_quoted(fields[key])}")
-    return value
 
 
 def _key_of(name: object) -> str:

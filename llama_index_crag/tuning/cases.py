@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from llama_index.core.schema import NodeWithScore, TextNode
 
@@ -10,6 +10,7 @@ from llama_index_crag.runtime.nodes import text_of, title_of
 from llama_index_crag.text.words import Span
 
 FORMAT = 1
+Sample = Literal["random", "review"]
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,12 @@ class CasePassage:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the passage as a file of cases holds it."""
-        optional = {"title": self.title, "evidence": [*map(list, self.evidence)], "metadata": dict(self.metadata)}
-        optional["shown_to_llm"] = list(self.shown_to_llm)
+        optional = {
+            "title": self.title,
+            "evidence": [list(span) for span in self.evidence],
+            "metadata": dict(self.metadata),
+            "shown_to_llm": list(self.shown_to_llm),
+        }
         return {"text": self.text} | {key: value for key, value in optional.items() if value}
 
 
@@ -88,8 +93,8 @@ class Case:
     web: tuple[CasePassage, ...] | None = None
     recorded: Mapping[str, Any] = field(default_factory=dict, hash=False)
     metadata: Mapping[str, Any] = field(default_factory=dict, hash=False)
-    labelled_by: str = ""
-    sample: str = "random"
+    labelled_by: Literal["", "model", "user"] = ""
+    sample: Sample = "random"
     file: str = field(default="", compare=False, repr=False)
     retrieved: bool = field(default=False, compare=False, repr=False)
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, astuple, dataclass, field, fields, replace
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
-from llama_index.core.llms import LLM
+from llama_index.core.base.llms.base import BaseLLM
 from pydantic import TypeAdapter
 
 from llama_index_crag.errors import GradingError
@@ -17,7 +17,7 @@ from llama_index_crag.graders import CachedGrader, Grader
 from llama_index_crag.graders.cascade import SECOND_FAILED
 from llama_index_crag.monitoring.pages import LineChart, Section, Table, Text
 from llama_index_crag.postprocessor import CorrectivePostprocessor
-from llama_index_crag.runtime.llm_caller import LLMCaller
+from llama_index_crag.runtime.options import checked
 from llama_index_crag.tuning.case_files import CaseSource, read_cases
 from llama_index_crag.tuning.diagnostics import (
     AnswerQuality,
@@ -38,12 +38,12 @@ from llama_index_crag.tuning.figures import (
     worst_mistakes,
 )
 from llama_index_crag.tuning.labels import warn_of_own_labels
-from llama_index_crag.tuning.statistics import LEVEL, auc, holm, mcnemar, paired_intervals
+from llama_index_crag.tuning.statistics import LEVEL, holm, mcnemar, paired_gains, paired_intervals
 from llama_index_crag.tuning.trials import Trial, default_keep, keeping, progress, try_case
 from llama_index_crag.verdict import Thresholds, Verdict
 
 FORMAT = 1
-Keep = str | os.PathLike[str] | bool | None
+Keep = str | os.PathLike[str] | Literal[False] | None
 Contender = Grader | CorrectivePostprocessor
 
 
@@ -54,8 +54,9 @@ class Evaluation:
     Attributes:
         grader: The name of the grader's class.
         cases: How many cases were evaluated.
-        figures: The measures in the table below, by name. Each is a percentage with a 95% interval that assumes
-            independent cases, or None if the cases leave it undefined.
+        figures: Percentages with 95% intervals, or None where the cases leave one undefined: `accuracy`, `auc`,
+            `false_correct`, `discarded`, `caught`, `evidence`, `intact`, `size`, `found` and `searched`. The manual's
+            page on formats defines them.
         ms: The median time of one correction, in milliseconds.
         ungraded: How many cases could not be graded. They count as Ambiguous, as they would in use.
         passed_through: How many questions were read as seeking no fact. They count as Ambiguous too.
@@ -63,33 +64,13 @@ class Evaluation:
         model_labelled: How many cases a model labelled.
         warnings: The five most frequent warnings, each with the number of cases that had it.
         confusion: For "answerable" and "unanswerable", the number of cases with each verdict.
-        mistakes: The worst mistakes. They alternate between the wrong verdicts whose confidence is furthest from the
-            label, and the cases that lost the most evidence in trimming.
-        curve: The shares of answerable and unanswerable cases that each threshold would accept. It is empty unless
-            there are cases of both labels.
+        mistakes: The worst wrong verdicts, and the cases that lost the most evidence in trimming.
+        curve: The shares of answerable and unanswerable cases that each threshold would accept.
         groups: Every group of cases that was tested for being a blind spot.
         stability: A row for each change that was tried. It is empty unless that was asked for.
         answers: A row for each way of answering, on all cases and on those of each verdict. It is empty without a
             generator.
         runs: Each case with its correction, in order.
-
-    | Name | The percentage of | Interval |
-    |---|---|---|
-    | `accuracy` | right verdicts, with both labels weighted equally | Wilson for each label, combined |
-    | `auc` | pairs of cases in which the answerable one has the higher confidence | Hanley and McNeil |
-    | `false_correct` | unanswerable cases that are graded Correct | Wilson |
-    | `discarded` | answerable cases that are graded Incorrect | Wilson |
-    | `caught` | unanswerable cases that are graded Incorrect | Wilson |
-    | `evidence` | marked spans that reach the generator, in answerable cases that are not discarded | bootstrap |
-    | `intact` | answerable cases whose marked spans all reach the generator; a discarded case fails | Wilson |
-    | `size` | characters that are passed on, in the cases that count for `evidence` | bootstrap |
-    | `found` | cases with an accepted answer in the final evidence | Wilson |
-    | `searched` | cases that went to a fallback | Wilson |
-
-    A verdict is right if it is Correct for an answerable case, or not Correct for an unanswerable one. `accuracy` and
-    `auc` need cases of both labels. `evidence` and `intact` need spans in `CasePassage.evidence`, and a span counts as
-    passed on if at least half of it is. `found` and `searched` need a fallback, or recorded `web` results. With such
-    results, `size` is over all cases, and counts the web text too.
     """
 
     grader: str
@@ -121,14 +102,7 @@ class Evaluation:
 
     @property
     def blind_spots(self) -> tuple[Group, ...]:
-        """The groups of cases that have more wrong verdicts than chance explains.
-
-        Cases are grouped by passage length, by the words that they share with the question, by who labelled them, and
-        by each metadata key of the case or its first passage. They are also grouped by that passage's `origin`,
-        `file_name` or URL's host. Numbers with many values are split into thirds, and groups of fewer than five cases
-        are skipped. The test is exact within each label, at 5%, with Holm's correction over all groups. With few cases,
-        finding no blind spot is weak evidence that there is none.
-        """
+        """The groups of cases, by length, metadata and the like, that have more wrong verdicts than chance explains."""
         return tuple(group for group in self.groups if group.flagged)
 
     def value(self, name: str) -> float | None:
@@ -156,15 +130,16 @@ class Evaluation:
 _EVALUATION_JSON = TypeAdapter(Evaluation)
 
 
+@checked
 def evaluate(
     cases: CaseSource,
     *,
     grader: Grader | None = None,
     corrector: CorrectivePostprocessor | None = None,
     thresholds: Thresholds | None = None,
-    generator: LLM | None = None,
+    generator: BaseLLM | None = None,
     stability: bool = False,
-    paraphraser: LLM | None = None,
+    paraphraser: BaseLLM | None = None,
     keep: Keep = None,
     mistakes: int = 10,
     seed: int = 0,
@@ -179,13 +154,14 @@ def evaluate(
             cases with recorded `web` results. Its shadow mode is ignored, and its monitor gets no records.
         thresholds: Other thresholds by which to read the same scores. None uses the grader's own. Grades that carry
             their own thresholds, such as those of a cascade's second grader, are left alone.
-        generator: An LLM with which to answer each case that has accepted `answers`, as described below. None measures
-            no answers.
+        generator: An LLM with which to answer each case that has accepted `answers`: from its passages, with a search
+            added, and from the corrected evidence. None measures no answers.
         stability: Whether to grade each case again with a typo in its question, in lower case, in upper case, and with
             its passages reversed.
         paraphraser: An LLM whose rewording of each question is graded too. Giving it turns on `stability`.
-        keep: The SQLite file in which grades are kept, or False to keep none. None uses `grades.sqlite` in the cache
-            folder, unless the grader holds a class of your own.
+        keep: The SQLite file in which grades are kept for 90 days, or False to keep none. None uses `grades.sqlite` in
+            the cache folder, unless the grader holds a class of your own. If you name a file for such a grader, set its
+            `version` whenever its code changes.
         mistakes: How many of the worst mistakes to list.
         seed: The seed for the typos.
         show_progress: Whether to show progress bars.
@@ -194,70 +170,50 @@ def evaluate(
         GradingError: If no case could be graded, or most calls of a cascade's second grader failed.
         ModelError: If a local model cannot be loaded.
         LLMError: If the generator or the paraphraser fails.
-
-    **Answers.** Each case is answered in three ways. "plain" gets the passages. "always search" also gets the first
-    source's results, and is left out unless every case has a source. "corrective" gets the corrected evidence, and
-    refuses without a call if there is none. All three use the engine's prompt, which allows a refusal, in a single
-    call, so the context must fit the generator.
-
-    **Kept grades.** Each case's grades are written as they come, and kept for 90 days. So a stopped run resumes, and
-    other thresholds need no new grading.
-
-    - Grades are reused while the question, the passages and `grader.version` stay the same. They report the time and
-      tokens that they first took. "Could not grade", answers, paraphrases and searches are not kept.
-    - A grader's version cannot see your own code, an LLM class of yours included. If you pass `keep` for such a grader,
-      set its `version` whenever that code changes.
-    - If the default file is read-only or damaged, a warning is logged and the cases are graded afresh. If a file that
-      you named cannot be used, `StoreError` is raised.
-    - The file holds the grades' reasons, which may quote the passages.
+        StoreError: If the file that you named as `keep` cannot be used.
     """
     if grader is not None and corrector is not None:
         raise ValueError("Pass grader= or corrector=, not both: a corrector has its own grader.")
-    if not isinstance(corrector, CorrectivePostprocessor | None):
-        raise TypeError(f"corrector= takes a CorrectivePostprocessor, not {type(corrector).__name__}.")
-    if not isinstance(thresholds, Thresholds | None):
-        raise TypeError("thresholds= takes a Thresholds(correct=..., incorrect=...).")
-    if keep is True:
-        raise ValueError("keep= takes the path of a file for the grades, or False.")
-    if not (listed := read_cases(cases)):
+    listed = read_cases(cases)
+    if not listed:
         raise ValueError("There are no cases to evaluate.")
-    for llm in filter(None, (generator, paraphraser)):
-        LLMCaller(llm)  # Refuses anything else now, rather than after the grading.
     if generator is not None and not any(case.answers for case in listed):
         raise ValueError("A generator is scored against accepted answers, and no case has any. Add `answers`.")
     corrector = corrector or CorrectivePostprocessor(grader)
     grader = corrector.grader
     warn_of_own_labels(listed, grader)
-    with keeping(grader, default_keep(grader) if keep is None else Path(keep) if keep else None) as kept:
+    if keep is None:
+        keep = default_keep(grader)
+    with keeping(grader, Path(keep) if keep else None) as kept:
         if thresholds is not None:
+            # They are set on a wrapper, so that the user's grader is left unchanged.
             kept = CachedGrader(grader) if kept is grader else kept
             kept.thresholds = thresholds
         parts = replace(corrector.parts, grader=kept)
         trials = tuple(try_case(parts, case) for case in progress(listed, "Correcting", show_progress))
         _check_graded(trials)
-        shaken = stability or paraphraser is not None
-        return Evaluation(
-            grader=type(grader).__name__,
-            cases=len(trials),
-            figures=measure_figures(trials, has_fallback=bool(parts.sources)),
-            ms=round(1000 * median(trial.seconds for trial in trials)),
-            ungraded=sum(trial.correction.ungraded for trial in trials),
-            passed_through=sum(trial.correction.passed_through for trial in trials),
-            reused=sum(trial.correction.usage.grade_cache_hits > 0 for trial in trials),
-            model_labelled=sum(case.labelled_by == "model" for case in listed),
-            warnings=dict(Counter(warning for trial in trials for warning in trial.correction.warnings).most_common(5)),
-            confusion=confusion(trials),
-            mistakes=worst_mistakes(trials, max(mistakes, 0)),
-            curve=trade_off(trials),
-            groups=measure_groups(trials),
-            stability=measure_stability(parts, trials, paraphraser, seed=seed, show_progress=show_progress)
-            if shaken
-            else (),
-            answers=compare_answers(parts, trials, generator, show_progress=show_progress)
-            if generator is not None
-            else (),
-            runs=trials,
-        )
+        shaken: tuple[Stability, ...] = ()
+        if stability or paraphraser is not None:
+            shaken = measure_stability(parts, trials, paraphraser, seed=seed, show_progress=show_progress)
+        answers = () if generator is None else compare_answers(parts, trials, generator, show_progress=show_progress)
+    return Evaluation(
+        grader=type(grader).__name__,
+        cases=len(trials),
+        figures=measure_figures(trials, has_fallback=bool(parts.sources)),
+        ms=round(1000 * median(trial.seconds for trial in trials)),
+        ungraded=sum(trial.correction.ungraded for trial in trials),
+        passed_through=sum(trial.correction.passed_through for trial in trials),
+        reused=sum(trial.correction.usage.grade_cache_hits > 0 for trial in trials),
+        model_labelled=sum(case.labelled_by == "model" for case in listed),
+        warnings=dict(Counter(warning for trial in trials for warning in trial.correction.warnings).most_common(5)),
+        confusion=confusion(trials),
+        mistakes=worst_mistakes(trials, max(mistakes, 0)),
+        curve=trade_off(trials),
+        groups=measure_groups(trials),
+        stability=shaken,
+        answers=answers,
+        runs=trials,
+    )
 
 
 @dataclass(frozen=True)
@@ -288,9 +244,6 @@ class Difference:
 @dataclass(frozen=True)
 class Comparison:
     """Several graders' results on the same cases, as `compare` returns them.
-
-    The gains have paired bootstrap intervals, which are too narrow on a handful of cases. Each p-value is from
-    McNemar's exact test with both labels weighted equally, corrected by Holm's method for the number of graders.
 
     Attributes:
         evaluations: Each grader's `Evaluation`, by name. The first is the baseline.
@@ -325,6 +278,7 @@ class Comparison:
         }
 
 
+@checked
 def compare(
     cases: CaseSource,
     graders: Mapping[str, Contender] | Sequence[Contender],
@@ -345,9 +299,10 @@ def compare(
     """
     if not isinstance(graders, Mapping):
         graders = {f"{place}. {type(grader).__name__}": grader for place, grader in enumerate(graders, 1)}
-    if len(graders) < 2 or not all(isinstance(grader, Contender) for grader in graders.values()):
+    if len(graders) < 2:
         raise ValueError("compare needs two or more graders or correctors, as in {'old': grader, 'new': other}.")
-    listed, evaluations = read_cases(cases), {}
+    listed = read_cases(cases)
+    evaluations = {}
     for name, given in graders.items():
         corrector = CorrectivePostprocessor(given) if isinstance(given, Grader) else given
         evaluations[name] = evaluate(listed, corrector=corrector, keep=keep, show_progress=show_progress)
@@ -368,11 +323,15 @@ def sections_of(result: Evaluation, comparison: Comparison | None = None) -> Ite
     if result.answers:
         columns = [column.name.replace("_", " ") for column in fields(AnswerQuality)]
         yield Table(columns, list(map(astuple, result.answers)), "Answers (percent; costs per case)")
-    if spots := [(g.by, g.value, g.cases, g.right, g.expected, f"{g.p_value:.2g}") for g in result.blind_spots]:
+    if result.blind_spots:
+        spots = [(g.by, g.value, g.cases, g.right, g.expected, f"{g.p_value:.2g}") for g in result.blind_spots]
         yield Table(("by", "group", "cases", "% right", "% expected", "p"), spots, "Blind spots")
     else:
         yield Text(f"None beyond chance, of {len(result.groups)} groups tested.", "Blind spots")
-    if rows := [(s.change, s.cases, _ranged(s.same), *astuple(s)[3:]) for s in result.stability]:
+    if result.stability:
+        rows = [
+            (s.change, s.cases, _ranged(s.same), s.turned_wrong, s.turned_right, s.ungraded) for s in result.stability
+        ]
         yield Table(("change", "cases", "% same", "turned wrong", "turned right", "ungraded"), rows, "Stability")
     if result.mistakes:
         yield _mistakes_table(result.mistakes)
@@ -411,13 +370,18 @@ def _difference(name: str, baseline: str, first: Evaluation, other: Evaluation, 
     rows = np.array([(b.right - a.right, a.correction.confidence, b.correction.confidence) for a, b in pairs], float)
     answerable = np.array([trial.case.answerable for trial in first.runs])
     yes, no = rows[answerable], rows[~answerable]
-    accuracy = auc_gain = None
+    accuracy = auc = None
     if len(yes) and len(no):
-        intervals = paired_intervals(yes, no, seed)
-        accuracy = Figure.of(float(yes[:, 0].mean() + no[:, 0].mean()) / 2, intervals[0])
-        auc_gain = Figure.of(auc(yes[:, 2], no[:, 2]) - auc(yes[:, 1], no[:, 1]), intervals[1])
-    wins, losses = int((rows[:, 0] > 0).sum()), int((rows[:, 0] < 0).sum())
-    return Difference(name, baseline, accuracy, auc_gain, wins, losses, mcnemar(yes[:, 0], no[:, 0]))
+        accuracy, auc = map(Figure.of, paired_gains(yes, no), paired_intervals(yes, no, seed))
+    return Difference(
+        name=name,
+        baseline=baseline,
+        accuracy=accuracy,
+        auc=auc,
+        wins=int((rows[:, 0] > 0).sum()),
+        losses=int((rows[:, 0] < 0).sum()),
+        p_value=mcnemar(yes[:, 0], no[:, 0]),
+    )
 
 
 def _mistakes_table(mistakes: Sequence[Mistake]) -> Table:
@@ -430,18 +394,12 @@ def _mistakes_table(mistakes: Sequence[Mistake]) -> Table:
 
 
 def _comparison_tables(comparison: Comparison) -> Iterator[Section]:
+    shown = ("accuracy", "auc", "intact")
     graders = [
-        (
-            name,
-            _ranged(e.figures["accuracy"]),
-            _ranged(e.figures["auc"]),
-            _ranged(e.figures["intact"]),
-            e.ungraded,
-            e.ms,
-        )
-        for name, e in comparison.evaluations.items()
+        (name, *(_ranged(each.figures[figure]) for figure in shown), each.ungraded, each.ms)
+        for name, each in comparison.evaluations.items()
     ]
-    yield Table(("grader", "accuracy", "auc", "intact", "ungraded", "ms"), graders, "Graders")
+    yield Table(("grader", *shown, "ungraded", "ms"), graders, "Graders")
     rows = [
         (d.name, _ranged(d.accuracy), _ranged(d.auc), d.wins, d.losses, f"{d.p_value:.2g}", _yes_no(d.significant))
         for d in comparison.differences
@@ -456,8 +414,8 @@ def _trade_off_chart(result: Evaluation, comparison: Comparison | None) -> LineC
         name: [(0.0, 0.0), *((p.unanswerable, p.answerable) for p in reversed(e.curve))]
         for name, e in evaluations.items()
     }
-    no, yes = (100 * row["correct"] / sum(row.values()) for row in reversed(list(result.confusion.values())))
-    series["as evaluated"] = [(no, yes)]
+    judged_correct = {label: 100 * row["correct"] / sum(row.values()) for label, row in result.confusion.items()}
+    series["as evaluated"] = [(judged_correct["unanswerable"], judged_correct["answerable"])]
     return LineChart(
         "Unanswerable cases judged Correct (%)", "Answerable cases judged Correct (%)", series, "Trade-off"
     )

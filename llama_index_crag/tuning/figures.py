@@ -162,9 +162,9 @@ def trade_off(trials: Sequence[Trial]) -> tuple[CurvePoint, ...]:
 
 def _by_label(trials: Sequence[Trial]) -> tuple[list[Trial], list[Trial]]:
     """The answerable trials, and the others."""
-    return [trial for trial in trials if trial.case.answerable], [
-        trial for trial in trials if not trial.case.answerable
-    ]
+    yes = [trial for trial in trials if trial.case.answerable]
+    no = [trial for trial in trials if not trial.case.answerable]
+    return yes, no
 
 
 def _accuracy(yes: Sequence[bool], no: Sequence[bool]) -> Figure:
@@ -182,9 +182,8 @@ def _ratio(pairs: Sequence[tuple[float, float]]) -> Figure | None:
 def _sizes(trial: Trial) -> tuple[int, int]:
     """The characters passed on, and those on offer. A live search has no known size, so it counts in neither."""
     nodes = [n for n in trial.correction.nodes if trial.case.web is not None or n.metadata[KEY]["origin"] == LOCAL]
-    return sum(len(text_of(n)) for n in nodes), sum(
-        len(p.text) for p in (*trial.case.passages, *(trial.case.web or ()))
-    )
+    on_offer = (*trial.case.passages, *(trial.case.web or ()))
+    return sum(len(text_of(node)) for node in nodes), sum(len(passage.text) for passage in on_offer)
 
 
 def _evidence_kept(trial: Trial) -> list[bool]:
@@ -211,16 +210,16 @@ def _mistake(trial: Trial) -> Mistake:
     case, correction = trial.case, trial.correction
     best = max(correction.grades, key=lambda grade: grade.score or 0, default=None)
     texts = {node.node_id: passage.text for node, passage in zip(case.nodes(), case.passages, strict=True)}
-    reason, passage = (best.reason, texts[best.source_id][:_EXCERPT]) if best else ("nothing was retrieved", "")
+    reason = best.reason if best else "nothing was retrieved"
     if correction.passed_through:
         reason = "the question was read as seeking no fact"
     return Mistake(
-        case.id,
-        case.question,
-        case.answerable,
-        trial.verdict,
-        correction.confidence,
-        reason,
-        passage,
-        _lost_evidence(trial),
+        id=case.id,
+        question=case.question,
+        answerable=case.answerable,
+        verdict=trial.verdict,
+        confidence=correction.confidence,
+        reason=reason,
+        passage=texts[best.source_id][:_EXCERPT] if best else "",
+        lost_evidence=_lost_evidence(trial),
     )

@@ -1,5 +1,6 @@
 """Which grader a calibration belongs to, and the migrations for one that an earlier release saved."""
 
+from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass
 from itertools import product
@@ -7,7 +8,7 @@ from typing import Any, Self
 
 from llama_index_crag.encoder.spec import CROSS_ENCODER, EMBEDDER, MULTILINGUAL_CROSS_ENCODER
 from llama_index_crag.graders import CascadeGrader, Grader, LexicalGrader, LLMGrader, LocalGrader, RerankerGrader
-from llama_index_crag.graders.base import RULES, WrappingGrader, graders_within, settings_of
+from llama_index_crag.graders.base import RULES, WrappingGrader, settings_of
 from llama_index_crag.graders.cached import uncached
 
 _SUCCESSORS: dict[tuple[str, ...], str] = {
@@ -38,18 +39,16 @@ class Identity:
         return self.kind + (f" ({', '.join(self.models)})" if self.models else "")
 
 
-def models_of(part: object) -> tuple[str, ...]:
+def models_of(grader: Grader) -> tuple[str, ...]:
     """The names of the models in a grader, and in those that it wraps."""
-    if isinstance(part, LocalGrader):
-        return tuple(spec.source for spec in part.models)
-    if isinstance(part, LLMGrader | RerankerGrader):
-        settings = settings_of(part.llm if isinstance(part, LLMGrader) else part.reranker)
-        return (str(settings.get("model") or settings.get("model_name") or settings["class"]),)
-    if isinstance(part, Grader):
-        return models_of(tuple(vars(part).values()))
-    if isinstance(part, tuple):
-        return tuple(model for each in part for model in models_of(each))
-    return ()
+    models: list[str] = []
+    for each in _graders_with_models(grader):
+        if isinstance(each, LocalGrader):
+            models += [spec.source for spec in each.models]
+        else:
+            settings = settings_of(each.llm if isinstance(each, LLMGrader) else each.reranker)
+            models.append(str(settings.get("model") or settings.get("model_name") or settings["class"]))
+    return tuple(models)
 
 
 def preset_for(saved: Identity) -> Grader | None:
@@ -109,8 +108,18 @@ def _scale_variants(part: Any) -> list[Any]:
     return variants
 
 
+def _graders_with_models(part: object) -> Iterator[LocalGrader | LLMGrader | RerankerGrader]:
+    """Found by attributes, so that those inside a user's own grader count too."""
+    if isinstance(part, LocalGrader | LLMGrader | RerankerGrader):
+        yield part
+    elif isinstance(part, Grader | tuple):
+        for inner in part if isinstance(part, tuple) else vars(part).values():
+            yield from _graders_with_models(inner)
+
+
 def _local_models_of(grader: Grader) -> set[str]:
-    return {model for each in graders_within(grader) if isinstance(each, LocalGrader) for model in models_of(each)}
+    local = [each for each in _graders_with_models(grader) if isinstance(each, LocalGrader)]
+    return {model for each in local for model in models_of(each)}
 
 
 def _presets() -> dict[str, Grader]:

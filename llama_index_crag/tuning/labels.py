@@ -21,10 +21,11 @@ from llama_index_crag.graders.llm import TOGETHER
 from llama_index_crag.graders.llm_prompt import Rubric, estimate_tokens, pack_into_calls
 from llama_index_crag.monitoring.log import Record, WithoutRepeats, is_fully_graded
 from llama_index_crag.runtime.calls import BLOCKING, run_blocking
-from llama_index_crag.runtime.llm_caller import LLMCaller
+from llama_index_crag.runtime.llm_caller import TIMEOUT, LLMCaller
+from llama_index_crag.runtime.options import checked
 from llama_index_crag.text.words import Span
 from llama_index_crag.tuning.case_files import CaseSource, read_cases, write_cases, write_lines
-from llama_index_crag.tuning.cases import Case, CasePassage
+from llama_index_crag.tuning.cases import Case, CasePassage, Sample
 from llama_index_crag.tuning.identity import models_of
 
 MARK = "answers_question"
@@ -32,7 +33,6 @@ MARK = "answers_question"
 _AT_ONCE = 4
 _GIVE_UP_AFTER = 12
 """Questions in a row to which the LLM gave no label."""
-_TIMEOUT = 120.0
 _logger = logging.getLogger(__name__)
 
 
@@ -111,10 +111,12 @@ class ModelLabelling:
     """
 
     def __init__(self, llm: BaseLLM, sample: Sequence[Case], labels: Labels) -> None:
-        self._caller = LLMCaller(llm, _TIMEOUT)
+        self._caller = LLMCaller(llm, TIMEOUT)
         self._grader = LLMGrader(self._caller)
         (self.model,) = models_of(self._grader)
-        self._sample, self._labels, self._saving = sample, labels, threading.Lock()
+        self._sample = sample
+        self._labels = labels
+        self._saving = threading.Lock()
         self.problem = ""
         """Why the last question that got no label got none."""
 
@@ -126,7 +128,9 @@ class ModelLabelling:
         return [case for case in (*self._sample[reached:], *self._sample[:reached]) if case.id not in known]
 
     def cost(self) -> Cost:
-        calls, rubric, limits = [], Rubric(), run_blocking(self._caller.limits(BLOCKING))
+        limits = run_blocking(self._caller.limits(BLOCKING))
+        rubric = Rubric()
+        calls = []
         for case, *_ in self._groups_to_ask():
             with suppress(GradingError):  # A question that overflows the context is never sent.
                 batches = pack_into_calls(case.question, case.nodes(), limits, rubric)
@@ -136,7 +140,8 @@ class ModelLabelling:
     def run(self, progress: Callable[[int, int], None]) -> None:
         """Save each label as it arrives. `progress` is called while no call is under way, so it may raise to stop."""
         self._save_free_labels()
-        groups, misses = self._groups_to_ask(), 0
+        groups = self._groups_to_ask()
+        misses = 0
         for start in range(0, len(groups), _AT_ONCE):
             progress(start, len(groups))
             if misses >= _GIVE_UP_AFTER:
@@ -160,10 +165,12 @@ class ModelLabelling:
 
     def _save_free_labels(self) -> None:
         """Repeats get the label that was paid for, and a reviewed case joins the random sample when it is drawn."""
-        before, drawn = self._labelled_before(), {case.id for case in self._sample if case.sample == "random"}
+        before = self._labelled_before()
+        drawn = {case.id for case in self._sample if case.sample == "random"}
         free = [_copy_label(before[_content_of(case)], case) for case in self.unlabelled if _content_of(case) in before]
         reviewed = (case for case in self._labels.cases if case.sample == "review")
-        if free := free + [replace(case, sample="random") for case in reviewed if case.id in drawn]:
+        free += [replace(case, sample="random") for case in reviewed if case.id in drawn]
+        if free:
             self._labels.put(*free)
 
     async def _ask(self, alike: Sequence[Case]) -> bool:
@@ -173,7 +180,8 @@ class ModelLabelling:
         answering = {
             at: grade for at, grade in enumerate(grades) if (grade.score or 0) >= self._grader.thresholds.correct
         }
-        if not answering and (unread := [grade for grade in grades if grade.score is None]):
+        unread = [grade for grade in grades if grade.score is None]
+        if unread and not answering:
             self.problem = unread[0].reason
             return False
         case = replace(_with_evidence(case, answering), labelled_by="model", recorded={self.model: bool(answering)})
@@ -194,7 +202,8 @@ def warn_of_own_labels(cases: Sequence[Case], grader: Grader) -> None:
             )
 
 
-def reviewed_case(correction: Correction, *, answerable: bool, answers: Sequence[str] = ()) -> Case:
+@checked
+def reviewed_case(correction: Correction, *, answerable: bool, answers: str | Iterable[str] = ()) -> Case:
     """Turn a person's verdict on a handed-over question into a case, with the retrieved passages untrimmed.
 
     The case has `sample="review"`, because a handed-over question is not a random one. `calibrate` may refit weights on
@@ -208,8 +217,6 @@ def reviewed_case(correction: Correction, *, answerable: bool, answers: Sequence
     Raises:
         ValueError: If the correction was read from a response, which does not carry the original passages.
     """
-    if not isinstance(answerable, bool):
-        raise TypeError(f"answerable= is the person's verdict, True or False; got {answerable!r}.")
     if len(correction.originals) < len(correction.grades):
         raise ValueError(
             "This correction came out of a response, which does not carry the original passages. "
@@ -217,9 +224,9 @@ def reviewed_case(correction: Correction, *, answerable: bool, answers: Sequence
         )
     pairs = zip(correction.grades, correction.originals, strict=False)
     return Case(
-        correction.id,
-        correction.question,
-        answerable,
+        id=correction.id,
+        question=correction.question,
+        answerable=answerable,
         passages=tuple(CasePassage(grade.title, original.text) for grade, original in pairs),
         answers=(answers,) if isinstance(answers, str) else tuple(answers),
         metadata={"tenant": correction.tenant} if correction.tenant else {},
@@ -233,14 +240,6 @@ def export_pairs(cases: CaseSource, path: str | os.PathLike[str]) -> int:
 
     Each line is a JSON object with `query`, `passage` and `label`, as the `CrossEncoderTrainer` of
     sentence-transformers takes them. A passage is left out if its label does not follow from its case.
-
-    - Every passage of an unanswerable case gets 0.
-    - The only passage of an answerable case gets 1.
-    - If an answerable case has several passages, those get 1 that have `evidence` or were marked in `crag label`. The
-      others get 0, unless they hold an accepted answer. If none is marked, the case gives no pairs.
-
-    Load the trained model with `LocalGrader("./my-cross-encoder")`, which needs no PyTorch. The shipped thresholds were
-    fitted to another model, so calibrate it, on cases that you did not train on.
 
     Args:
         cases: Anything that `read_cases` takes. Each case must have its passages.
@@ -301,18 +300,23 @@ def _margin(record: Record) -> float:
     return min(float(abs(best - threshold)) for threshold in (record.get("thresholds") or {"": 0.5}).values())
 
 
-def _logged_case(record: Record, sample: str) -> Case:
+def _logged_case(record: Record, sample: Sample) -> Case:
     passages = tuple(
         CasePassage(grade.get("title") or "", grade["text"], kept=_kept_spans(grade)) for grade in record["grades"]
     )
-    metadata = {"tenant": record["tenant"]} if record.get("tenant") else {}
     return Case(
-        str(record["id"]), record["question"], False, passages, metadata=metadata, labelled_by="user", sample=sample
+        id=str(record["id"]),
+        question=record["question"],
+        answerable=False,
+        passages=passages,
+        metadata={"tenant": record["tenant"]} if record.get("tenant") else {},
+        labelled_by="user",
+        sample=sample,
     )
 
 
 def _kept_spans(grade: Record) -> tuple[Span, ...]:
-    """None for a log without them, or one whose text a sink has shortened or redacted since."""
+    """Empty for a log without them, or one whose text a sink has shortened or redacted since."""
     spans = grade.get("kept_spans") if grade.get("size") == len(grade["text"]) else None
     return tuple(sorted((start, end) for start, end in spans or ()))
 

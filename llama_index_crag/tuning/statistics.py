@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import scipy  # It loads `scipy.stats`, which is slow, at first use.
 from numpy.typing import NDArray
 
 Floats = NDArray[np.floating[Any]]
@@ -17,7 +18,6 @@ LEVEL = 0.05
 """A p-value below this is beyond chance."""
 _Z = 1.959964
 _RESAMPLES = 1000
-_HALVINGS = 40
 
 
 def allowed_errors(cases: int, rate: float, risk: float) -> int:
@@ -32,11 +32,7 @@ def cases_needed(rate: float, risk: float) -> int:
 
 def upper_bound(errors: int, cases: int, risk: float) -> float:
     """The highest true rate that this many errors leave open."""
-    low, high = 0.0, 1.0
-    for _ in range(_HALVINGS):
-        middle = (low + high) / 2
-        low, high = (low, middle) if _tails(cases, middle)[errors] <= risk else (middle, high)
-    return high
+    return float(scipy.stats.binomtest(errors, cases, alternative="less").proportion_ci(1 - risk).high)
 
 
 def allowed_together(demands: Sequence[tuple[int, float]], risk: float) -> list[int] | None:
@@ -59,16 +55,16 @@ def allowed_together(demands: Sequence[tuple[int, float]], risk: float) -> list[
 
 
 def wilson(hits: int, count: int) -> Interval:
-    centre = (hits + _Z**2 / 2) / (count + _Z**2)
-    half = _Z * math.sqrt(hits * (count - hits) / count + _Z**2 / 4) / (count + _Z**2)
-    return max(centre - half, 0), min(centre + half, 1)
+    low, high = scipy.stats.binomtest(hits, count).proportion_ci(method="wilson")
+    return float(low), float(high)
 
 
 def mean_of_shares(*groups: Sequence[bool]) -> Interval:
     """Each independent share's Wilson interval, combined in quadrature."""
     shares = np.array([sum(group) / len(group) for group in groups])
     lows, highs = np.array([wilson(sum(group), len(group)) for group in groups]).T
-    below, above = math.hypot(*(shares - lows)), math.hypot(*(highs - shares))
+    below = math.hypot(*(shares - lows))
+    above = math.hypot(*(highs - shares))
     return float(shares.sum() - below) / len(groups), float(shares.sum() + above) / len(groups)
 
 
@@ -89,45 +85,50 @@ def auc_interval(value: float, yes: int, no: int) -> Interval:
 
 def ratio_interval(parts: Sequence[float], wholes: Sequence[float]) -> Interval:
     """A seeded bootstrap over cases of `sum(parts) / sum(wholes)`."""
-    random, above, below = np.random.default_rng(0), np.array(parts), np.array(wholes)
+    random = np.random.default_rng(0)
+    above, below = np.array(parts), np.array(wholes)
     draws = (random.integers(len(above), size=len(above)) for _ in range(_RESAMPLES))
     return _central_interval([above[draw].sum() / max(below[draw].sum(), 1) for draw in draws])
 
 
+def paired_gains(yes: Floats, no: Floats) -> tuple[float, float]:
+    """The gains in accuracy and in AUC. A row is a case: its gain, then its confidence before and after."""
+    accuracy = float(yes[:, 0].mean() + no[:, 0].mean()) / 2
+    return accuracy, auc(yes[:, 2], no[:, 2]) - auc(yes[:, 1], no[:, 1])
+
+
 def paired_intervals(yes: Floats, no: Floats, seed: int) -> tuple[Interval, Interval]:
-    """Bootstrap the gains in accuracy and in AUC. A row is a case: its gain, then its confidence before and after."""
-    random, gains = np.random.default_rng(seed), []
-    for _ in range(_RESAMPLES):
-        a, b = (rows[random.integers(len(rows), size=len(rows))] for rows in (yes, no))
-        gains.append(((a[:, 0].mean() + b[:, 0].mean()) / 2, auc(a[:, 2], b[:, 2]) - auc(a[:, 1], b[:, 1])))
-    return _central_interval([gain[0] for gain in gains]), _central_interval([gain[1] for gain in gains])
+    """A seeded bootstrap over cases of `paired_gains`."""
+    random = np.random.default_rng(seed)
+
+    def resampled(rows: Floats) -> Floats:
+        return rows[random.integers(len(rows), size=len(rows))]
+
+    accuracies, aucs = zip(*(paired_gains(resampled(yes), resampled(no)) for _ in range(_RESAMPLES)), strict=True)
+    return _central_interval(accuracies), _central_interval(aucs)
 
 
 def mcnemar(yes: Sequence[float] | Floats, no: Sequence[float] | Floats) -> float:
     """The exact two-sided p-value of gains of -1, 0 or 1, with each class weighted as balanced accuracy weighs it."""
-    (values_a, chances_a), (values_b, chances_b) = _random_sign_sums(yes), _random_sign_sums(no)
+    yes_sums, yes_chances = _random_sign_sums(yes)
+    no_sums, no_chances = _random_sign_sums(no)
     seen = abs(sum(sum(gains) / max(len(gains), 1) for gains in (yes, no)))
-    total = sum(
-        c * chances_b[abs(v + values_b) >= seen - 1e-12].sum() for v, c in zip(values_a, chances_a, strict=True)
-    )
-    return min(float(total), 1.0)
+    as_extreme = [no_chances[abs(each + no_sums) >= seen - 1e-12].sum() for each in yes_sums]
+    return min(float(yes_chances @ as_extreme), 1.0)
 
 
 def excess(strata: Sequence[tuple[int, int, int]], errors: int) -> float:
     """The chance of `errors` or more in a group drawn at random. A stratum is its (cases, errors, cases drawn)."""
     chances = np.ones(1)
     for total, wrong, drawn in strata:
-        ways = (
-            _log_choose(wrong, k) + _log_choose(total - wrong, drawn - k) - _log_choose(total, drawn)
-            for k in range(drawn + 1)
-        )
-        chances = np.convolve(chances, np.exp(list(ways)))
+        chances = np.convolve(chances, scipy.stats.hypergeom.pmf(np.arange(drawn + 1), total, wrong, drawn))
     return min(float(chances[errors:].sum()), 1.0)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
     """The p-values, adjusted for being tested together."""
-    adjusted, highest = [0.0] * len(p_values), 0.0
+    adjusted = [0.0] * len(p_values)
+    highest = 0.0
     for rank, place in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
         adjusted[place] = highest = min(max(highest, (len(p_values) - rank) * p_values[place]), 1.0)
     return adjusted
@@ -136,19 +137,14 @@ def holm(p_values: Sequence[float]) -> list[float]:
 @lru_cache(maxsize=64)
 def _tails(cases: int, rate: float) -> Floats:
     """For each count, the chance of at most that many errors if the true rate is `rate`."""
-    counts = np.arange(cases + 1)
-    ways = np.concatenate([[0.0], np.cumsum(np.log(cases - counts[:-1]) - np.log(counts[1:]))])
-    return np.cumsum(np.exp(ways + counts * math.log(rate) + (cases - counts) * math.log1p(-rate)), dtype=np.float64)
+    return np.asarray(scipy.stats.binom.cdf(np.arange(cases + 1), cases, rate))
 
 
 def _random_sign_sums(gains: Sequence[float] | Floats) -> tuple[Floats, Floats]:
+    """The means that the gains could have if each had a random sign, and the chance of each."""
     count = int(np.count_nonzero(gains))
-    chances = np.exp([_log_choose(count, k) - count * math.log(2) for k in range(count + 1)])
-    return np.linspace(-count, count, count + 1) / max(len(gains), 1), chances
-
-
-def _log_choose(n: int, k: int) -> float:
-    return math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1) if 0 <= k <= n else -math.inf
+    means = np.linspace(-count, count, count + 1) / max(len(gains), 1)
+    return means, scipy.stats.binom.pmf(np.arange(count + 1), count, 0.5)
 
 
 def _central_interval(values: Sequence[float]) -> Interval:

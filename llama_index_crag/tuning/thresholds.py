@@ -2,14 +2,6 @@
 
 A bound is proved by exact binomial (Clopper-Pearson) tests, made in a fixed sequence that starts at the safest
 threshold. The bounds share the risk of 5% by the union bound, and tied scores count against a threshold.
-
-The Correct threshold is the one with the best balanced accuracy within the bounds, slightly smoothed. The grader's own
-threshold is replaced only by one that is more accurate by at least one standard error, unless a bound rules it out. The
-Incorrect threshold is the highest that keeps to `max_discarded`, or else the grader's own. It is never above the
-Correct one.
-
-A cascade's band is chosen from nested bands around the first grader's Correct threshold, which are fixed beforehand.
-The widest one within `max_escalated` wins, unless the second grader clearly does harm in it.
 """
 
 import math
@@ -122,7 +114,8 @@ class CaseScores:
 
     def where(self, chosen: Flags, other: "CaseScores") -> "CaseScores":
         """These scores, but `other`'s for the chosen cases."""
-        best, ungraded = np.where(chosen, other.best, self.best), np.where(chosen, other.ungraded, self.ungraded)
+        best = np.where(chosen, other.best, self.best)
+        ungraded = np.where(chosen, other.ungraded, self.ungraded)
         return CaseScores(self.answerable, best, ungraded)
 
     @property
@@ -137,7 +130,8 @@ class CaseScores:
         return np.where(self.answerable, 0.5 / max(yes, 1), 0.5 / max(len(self) - yes, 1))
 
     def rates(self, cuts: Thresholds) -> Rates:
-        correct, yes = self.best >= cuts.correct, self.answerable
+        yes = self.answerable
+        correct = self.best >= cuts.correct
         found, false = _share_true(correct[yes]), _share_true(correct[~yes])
         accuracy = None if found is None or false is None else (found + 1 - false) / 2
         incorrect = self.discarded_above < cuts.incorrect
@@ -154,16 +148,20 @@ class CaseScores:
 
 def choose_cuts(seen: CaseScores, targets: Targets, default: Thresholds) -> Thresholds:
     """The most accurate Correct threshold within the bounds, and the highest Incorrect one not above it."""
-    allowed, risk, yes = allowances(seen, targets), targets.risk_each, seen.answerable
-    floor, incorrect = 0.0, default.incorrect
+    allowed = allowances(seen, targets)
+    risk = targets.risk_each
+    floor = 0.0
+    incorrect = default.incorrect
     if "max_false_correct" in allowed:
-        scores = np.sort(seen.best[~yes])[::-1]
+        scores = np.sort(seen.best[~seen.answerable])[::-1]
         floor = max(math.nextafter(scores[allowed["max_false_correct"]], 2), 0.0)
-        if floor > (top := max(seen.best.max(), 0.0)):
+        top = max(seen.best.max(), 0.0)
+        if floor > top:
             raise _unreachable("max_false_correct", int((scores >= top).sum()), len(scores), risk, "the top score")
     if "max_discarded" in allowed:
-        scores = np.sort(seen.discarded_above[yes])
-        if (incorrect := scores[allowed["max_discarded"]]) < 0:
+        scores = np.sort(seen.discarded_above[seen.answerable])
+        incorrect = scores[allowed["max_discarded"]]
+        if incorrect < 0:
             raise _unreachable("max_discarded", int((scores < 0).sum()), len(scores), risk, "no passage")
     if targets.min_precision is None:
         steps = np.unique(seen.best[seen.best >= 0])
@@ -177,7 +175,8 @@ def choose_cuts(seen: CaseScores, targets: Targets, default: Thresholds) -> Thre
 
 def allowances(seen: CaseScores, targets: Targets) -> dict[str, int]:
     """How many errors the cases may show for each bound. That depends on their number, never on their scores."""
-    yes, risk = int(seen.answerable.sum()), targets.risk_each
+    yes = int(seen.answerable.sum())
+    risk = targets.risk_each
     kinds = {"max_false_correct": (len(seen) - yes, "unanswerable"), "max_discarded": (yes, "answerable")}
     demands = {name: (kinds[name][0], rate) for name, rate in targets.asked.items() if name in kinds}
     allowed = allowed_together(list(demands.values()), risk * len(demands))
@@ -204,12 +203,14 @@ def most_accurate(seen: CaseScores, candidates: Floats, default: float) -> float
     scored = seen.best >= 0
     if len(set(seen.answerable[scored])) < 2:
         return float(candidates[0])
-    gains, best = np.where(seen.answerable, seen.shares, -seen.shares)[scored], seen.best[scored]
+    gains = np.where(seen.answerable, seen.shares, -seen.shares)[scored]
+    best = seen.best[scored]
     logits = np.array([logit(score) for score in best])
     width = 2 * max(_BLUR * logits.std() * len(logits) ** -0.2, 1e-9)
 
     def merit(cut: float) -> float:
-        correct, blurred = best >= cut, 0.5 + 0.5 * np.tanh((logits - logit(cut)) / width)
+        correct = best >= cut
+        blurred = 0.5 + 0.5 * np.tanh((logits - logit(cut)) / width)
         changed = gains[correct != (best >= candidates[0])]
         return float(gains @ (correct + blurred) / 2 - _CAUTION * math.sqrt(changed @ changed))
 
@@ -270,14 +271,16 @@ def _precise_cuts(seen: CaseScores, target: float, risk: float, floor: float) ->
     """
     risk /= len(_PRECISION_RANKS)
     scores = np.sort(seen.best)[::-1]
-    passed, reached = [], 0.0
+    passed = []
+    reached = 0.0
     for rank in _PRECISION_RANKS:
         cut = max(math.nextafter(scores[int(rank * len(scores))], 2), 0.0)
         labels = seen.answerable[seen.best >= cut]
         if cut >= floor and len(labels):
             errors = int((~labels).sum())
             reached = max(reached, 1 - upper_bound(errors, len(labels), risk))
-            passed += [cut] if errors <= allowed_errors(len(labels), 1 - target, risk) else []
+            if errors <= allowed_errors(len(labels), 1 - target, risk):
+                passed.append(cut)
     if not passed:
         raise CalibrationError(
             f"min_precision={target:g} cannot be shown{' together with max_false_correct' if floor else ''}: these "

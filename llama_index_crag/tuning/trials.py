@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from types import FunctionType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from llama_index.core.base.llms.base import BaseLLM
 from llama_index.core.postprocessor.types import BaseNodePostprocessor
@@ -24,7 +24,6 @@ from llama_index_crag.correction.record import Correction
 from llama_index_crag.correction.run import Parts, Run
 from llama_index_crag.graders import CachedGrader, Grade, Grader
 from llama_index_crag.graders.base import AT_ONCE
-from llama_index_crag.graders.cached import read_cached_grades
 from llama_index_crag.graders.calibrated import CalibratedGrader
 from llama_index_crag.runtime.calls import BLOCKING, Calls, run_blocking
 from llama_index_crag.runtime.llm_caller import LLMCaller
@@ -39,7 +38,8 @@ T = TypeVar("T")
 _COSTS = ("llm_calls", "prompt_tokens", "completion_tokens", "settled", "kept_seconds")
 _TTL = 90 * 86_400.0
 _MAX_SETS = 200_000
-_GRADES_JSON = TypeAdapter(list[Grade])
+_ENTRY_JSON = TypeAdapter(dict[str, Any])
+_SPENDING_JSON = TypeAdapter(Spending)
 
 
 @dataclass(frozen=True)
@@ -72,32 +72,24 @@ class Trial:
 class KeptGrader(CachedGrader):
     """Keeps what grades cost beside them, so that a resumed evaluation reports the cost of an unbroken one."""
 
+    def cache_key(self, question: str, nodes: Sequence[NodeWithScore]) -> str | None:
+        key = super().cache_key(question, nodes)
+        return key and f"kept-{key}"
+
     async def grade_with(self, calls: Calls, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
-        key = self.cache_key(question, nodes)
-        key = key and f"kept-{key}"
-        with suppress(StoreError):
-            if key and (entry := read_entry(self.store.get(key))) and len(entry[0]) == len(nodes):
-                spend(replace(Spending(grade_cache_hits=1), **entry[1]))  # type: ignore[arg-type]
-                return entry[0]
         started = time.perf_counter()
         with counting() as ledger:
-            grades = list(await calls.either(self.grader.grade, self.grader.agrade, question, nodes))
+            grades = await super().grade_with(calls, question, nodes)
         spent = replace(ledger.total, kept_seconds=time.perf_counter() - started)
-        if key and all(isinstance(g, Grade) and g.score is not None and not g.warning for g in grades):
-            with suppress(StoreError, TypeError):
-                cost = {name: amount for name in _COSTS if (amount := getattr(spent, name))}
-                stored = {"version": 1, "grades": _GRADES_JSON.dump_python(grades, warnings=False), "cost": cost}
-                self.store.set(key, json.dumps(stored), self.ttl, evictable=True)
+        key = self.cache_key(question, nodes) or ""
+        with suppress(StoreError, ValueError):  # Grades that were not kept have no entry.
+            entry = _ENTRY_JSON.validate_json(self.store.get(key) or "")
+            if spent.grade_cache_hits:
+                spend(_SPENDING_JSON.validate_python(entry.get("cost", {})))
+            else:
+                entry["cost"] = {name: getattr(spent, name) for name in _COSTS}
+                self.store.set(key, json.dumps(entry), self.ttl, evictable=True)
         return grades
-
-
-def read_entry(text: str | None) -> tuple[list[Grade], dict[str, float]] | None:
-    """Kept grades and their cost. None for a missing or damaged entry, or one of another version."""
-    if not text or not (grades := read_cached_grades(text)):
-        return None
-    cost = json.loads(text).get("cost")
-    cost = cost if isinstance(cost, dict) else {}
-    return grades, {name: cost[name] for name in _COSTS if isinstance(cost.get(name), int | float)}
 
 
 @contextmanager
@@ -177,9 +169,10 @@ def try_case(parts: Parts, case: Case) -> Trial:
         run_blocking(correct(run, case.question, case.nodes()))
     except ValueError as error:
         raise ValueError(f"Case {case.id}: {error}") from error
-    correction, spent = run.record(), run.ledger.total
+    correction = run.record()
+    spent = run.ledger.total
     write_record(correction)
-    return Trial(case, correction, run.seconds + spent.kept_seconds, spent.settled > 0)
+    return Trial(case, correction, seconds=run.seconds + spent.kept_seconds, settled=spent.settled > 0)
 
 
 def progress(items: Sequence[T], label: str, shown: bool) -> Iterable[T]:

@@ -52,6 +52,8 @@ def test_json_keeps_every_character_so_that_spans_hold(tmp_path_factory, text):
         "Café?;0,0;;Shut.",
         'passage\tquestion\tanswerable\tanswer\n"Four, or\nso."\tCafé?\t1.0\t4\nShut.\tCafé?\tFaux\n',
         json.dumps(OBJECTS, indent=2).encode("utf-16"),
+        json.dumps(OBJECTS, ensure_ascii=False).encode("cp1252"),
+        "sep=#\n" + TABLE.replace(",", "#").replace("Four#", "Four,"),
         json.dumps({"cases": OBJECTS}),
         json.dumps({"name": "ours", "cases": OBJECTS}),
         "\r\n\r\n".join(map(json.dumps, OBJECTS)).encode("utf-8-sig"),
@@ -86,18 +88,16 @@ def test_a_workbook(tmp_path):
         (TABLE + "Why?,yes,,One, two.", "line 5: there are more cells"),
         (TABLE + 'Why?,yes,,"One\nHow?,no,,Two', "line 5: the row cannot be read"),
         pytest.param(TABLE + "Why?,yes,," + "One " * 40_000, "line 5: .* shorten it to 131,072", id="oversized"),
-        (TABLE + '"Why?,yes,,One\nHow?,no,,Two\nIs it 5",no,,Three', "line 5: a quote .* closes on line 7"),
-        (TABLE + 'Why?,yes,,"One\n\nHow?,,,Two\nWho?,no,,It is 5"', "line 5: a quote .* closes on line 8"),
-        (TABLE + '"Why, then?",yes,,"\nHow?,no,,"', "line 5: a quote .* closes on line 6"),
-        ('question; answerable\n"Why?; yes\nHow?"; no', "line 2: a quote .* closes on line 3"),
-        ('question,answerable,"passage\nWhy?,yes,5"\nHow?,no,Two', "line 1: a quote .* closes on line 2"),
-        ('question,"answerable\nWhy?,yes"\nHow?,no', "line 1: a quote .* closes on line 2"),
         ("question,answerable,Answerable\n", "line 1: two columns"),
         ("question,label\nWhy?,1", "question and answerable"),
         ("", "holds no cases"),
         (b"PK\x03\x04junk", "not a readable xlsx"),
         (json.dumps(OBJECTS[0]) + '\n\n{"question": "Wh', "line 3: .* not valid JSON"),
-        (json.dumps(OBJECTS)[:-1], "never closed"),
+        (json.dumps(OBJECTS)[:-1], "line 1: .* not valid JSON"),
+        (json.dumps([OBJECTS[0], {"question": "Why?"}]), "case 2: answerable is blank"),
+        (json.dumps(OBJECTS[0] | {"sample": "picked"}), "line 1: sample: .* 'random' or 'review'; got 'picked'"),
+        (json.dumps(OBJECTS[0] | {"metadata": "mine"}), "line 1: metadata: "),
+        (json.dumps(OBJECTS[0] | {"passages": [{"text": "a", "evidence": [0, 1]}]}), "evidence of passage 1"),
         (json.dumps(OBJECTS[0] | {"answerable": None}), "line 1: answerable is blank"),
         (json.dumps(OBJECTS[0] | {"format": 2}), "Upgrade"),
         (json.dumps(OBJECTS[0] | {"passages": [{"text": "a", "evidence": [[0, 9]]}]}), "evidence of passage 1"),
@@ -118,6 +118,11 @@ def test_the_base_install_reads_text_and_names_the_extra_for_a_workbook(read, mo
 @pytest.mark.parametrize(
     "text", ["Is it?\nWell, no, it is not.", "Allergens:\nName,Present\nSesame,yes\nAsk us.", "A\n"]
 )
-def test_a_cell_of_several_lines_is_not_taken_for_stray_quotes(read, text):
+def test_a_cell_of_several_lines_is_one_passage(read, text):
     (case,) = read(f'question,answerable,passage\nWhy?,yes,"{text}"\n')
     assert case.passages[0].text == text.strip()
+
+
+def test_half_of_a_surrogate_pair_is_kept():
+    (case,) = read_cases([{"question": "Why \ud83d?", "answerable": True, "passages": [{"text": "So \ud83d."}]}])
+    assert (case.question, case.passages[0].text) == ("Why \ud83d?", "So \ud83d.")

@@ -1,10 +1,13 @@
-from pathlib import Path
+import sqlite3
+from contextlib import closing
+
+import pytest
 
 from llama_index_crag.graders import CascadeGrader, LexicalGrader, LLMGrader
 from llama_index_crag.graders.calibrated import CalibratedGrader, Curve, Scoring
 from llama_index_crag.tuning.case_files import read_cases
 from llama_index_crag.tuning.cases import Case, CasePassage
-from llama_index_crag.tuning.trials import default_keep, grade_cases, read_entry
+from llama_index_crag.tuning.trials import default_keep, grade_cases
 from llama_index_crag.verdict import Thresholds
 from tests.support.llms import ScriptedLLM
 from tests.support.parts import BAD, GOOD, QUESTION, WordGrader
@@ -36,9 +39,22 @@ def test_a_users_code_is_not_kept_by_default_however_deep():
         assert default_keep(own) is default_keep(CascadeGrader(LexicalGrader(), own)) is None
 
 
-def test_a_damaged_or_later_entry_is_not_reused():
-    text = (Path(__file__).parents[1] / "samples" / "kept-grades-1.json").read_text()
-    assert read_entry(text.replace('"version": 1', '"version": 2')) is read_entry(text[:40]) is None
+@pytest.mark.parametrize("damage", ["substr(value, 1, 40)", "replace(value, '\"version\": 1', '\"version\": 2')"])
+def test_a_damaged_or_later_entry_is_not_reused(damage, tmp_path):
+    grader = WordGrader()
+    first = grade_cases(grader, cases(GOOD), keep=tmp_path / "g")
+    with closing(sqlite3.connect(tmp_path / "g")) as db, db:
+        db.execute(f"UPDATE crag_v1 SET value = {damage}")
+    assert grade_cases(grader, cases(GOOD), keep=tmp_path / "g") == first
+    assert len(grader.calls) == 2
+
+
+def test_grades_are_not_reused_once_other_metadata_is_shown(tmp_path):
+    grader = WordGrader()
+    for shown in ((), (), ("year",)):
+        passage = CasePassage(text=GOOD, metadata={"year": 2024}, shown_to_llm=shown)
+        grade_cases(grader, [Case("1", QUESTION, True, (passage,))], keep=tmp_path / "g")
+    assert len(grader.calls) == 2
 
 
 def test_a_calibrated_grader_rescales_the_kept_grades_of_its_base(tmp_path):
