@@ -1,7 +1,7 @@
 """Reading a question by rule: what kind of request it is, what it is about, and which separate things it asks.
 
-The rules look at what is left of a request once the words that ask, name the documents or set a format are taken out.
-In doubt a request seeks a fact, since that kind is graded.
+In doubt a request seeks a fact, since that kind is graded. Graders read `subjects` and `parts_of`, so a change to
+either moves grades.
 """
 
 import re
@@ -16,20 +16,17 @@ from llama_index_crag.text.words import STOP_WORDS, content_words
 class RequestKind(StrEnum):
     """A fact is graded on whether it is answered, a broad request on relevance. The other kinds are not graded.
 
-    English rules tell the kinds apart, and in doubt a request seeks a fact. In other languages they know only common
-    greetings and a few ways to ask for a summary.
-
-    The nodes of the last three kinds pass on untouched, and nothing is searched. Their correction has `passed_through`
-    set, the verdict Ambiguous and a confidence of 0.5. `Refiner(max_tokens=...)` still caps them.
+    In doubt a request seeks a fact, as do most that are not in English. The nodes of the last three kinds pass on
+    untouched but for `Refiner(max_tokens=...)`, and nothing is searched. Their correction has `passed_through` set, the
+    verdict Ambiguous and a confidence of 0.5.
 
     Attributes:
         FACT: A question that a passage can answer, such as "How do I get a translation?".
         BROAD: A request for all that is known of some subjects, such as "List all the allergens" or "Tell me about the
             email policy". Its nodes are trimmed only lightly.
-        OVERVIEW: A request about the documents themselves, such as "Summarise this contract". It must point at them,
-            or name no subject at all.
+        OVERVIEW: A request about the documents themselves, such as "Summarise this contract".
         SMALL_TALK: A greeting or thanks. It is never refused.
-        FOLLOW_UP: A message that means nothing alone, such as "Tell me more".
+        FOLLOW_UP: A stock phrase that means nothing alone, such as "Tell me more".
     """
 
     FACT = "fact"
@@ -48,6 +45,7 @@ class Request:
 
 
 _LONGEST = 1000
+_LONGEST_PHRASE = max(map(len, words.SMALL_TALK))
 _WORD = re.compile(r"[^\s,.!?;:'\"“”()¿¡。，！？、؟।…/*-]+")
 _DIGEST = (
     r"(?:summary|overview|outline|rundown|recap|description|synopsis|gist|breakdown|introduction|information|info"
@@ -135,21 +133,22 @@ def parts_of(question: str) -> list[str]:
 @lru_cache(maxsize=128)  # A grader is given only the question, so it asks again what its run has already read.
 def _classify(question: str) -> Request:
     text = " ".join(question.replace("’", "'").split())
-    tokens = _tokens(text)
-    if _is_small_talk(tokens):
+    if _is_small_talk(text):
         return Request(RequestKind.SMALL_TALK)
-    core = words.PREAMBLE.sub("", text, count=1)
-    tokens = _tokens(core)
-    content = _naming_words(core)
     if _NOUN_FIRST.match(text):
         return Request(RequestKind.FACT)
-    is_summary = words.ON_THE_WHOLE.match(core) or words.FOREIGN_SUMMARY.fullmatch(" ".join(tokens))
-    if not is_summary and not content and _asks_about_a_document_word(tokens):
-        return Request(RequestKind.FACT)
-    if is_summary or _is_overview(tokens, content):
+    core = words.PREAMBLE.sub("", text, count=1)
+    tokens = _tokens(core)
+    if words.ON_THE_WHOLE.match(core) or words.FOREIGN_SUMMARY.fullmatch(" ".join(tokens)):
         return Request(RequestKind.OVERVIEW)
-    if _is_follow_up(tokens, content, joined=text.lower().startswith(("and ", "but ", "so "))):
+    if _is_follow_up(core):
         return Request(RequestKind.FOLLOW_UP)
+    named = _naming_words(core)
+    if not named and _asks_about_a_document_word(tokens):
+        return Request(RequestKind.FACT)
+    is_overview = _asks_for_aspects(tokens, named) if named else _asks_for_the_whole(tokens)
+    if is_overview:
+        return Request(RequestKind.OVERVIEW)
     subjects = _subjects(core)
     return Request(RequestKind.BROAD, subjects) if subjects else Request(RequestKind.FACT)
 
@@ -163,13 +162,16 @@ def _naming_words(text: str) -> list[str]:
     text = words.FORMAT.sub(" ", text)
     cased = not (text.isupper() or text.istitle())
     text = _without_documents_pointed_at(text)
-    content = []
+    named = []
     for match in _WORD.finditer(text):
         word = match[0].casefold()
-        is_name = cased and len(word) > 1 and match[0] != word and text[: match.start()].rstrip()[-1:].isalnum()
-        if is_name if word in STOP_WORDS else word not in words.EMPTY or word in words.KINDS:
-            content.append(word)
-    return content
+        if word in STOP_WORDS:
+            is_inside_sentence = text[: match.start()].rstrip()[-1:].isalnum()
+            if cased and len(word) > 1 and match[0] != word and is_inside_sentence:
+                named.append(word)
+        elif word not in words.EMPTY or word in words.KINDS:
+            named.append(word)
+    return named
 
 
 def _without_documents_pointed_at(text: str) -> str:
@@ -181,66 +183,63 @@ def _without_documents_pointed_at(text: str) -> str:
 
 def _asks_about_a_document_word(tokens: list[str]) -> bool:
     """A question that points at nothing asks about its own words: "Do you translate documents?"."""
-    if not tokens or tokens[0] not in words.QUESTION_OPENERS or not words.PRONOUNS.isdisjoint(tokens):
+    if tokens[0] not in words.QUESTION_OPENERS or not words.PRONOUNS.isdisjoint(tokens):
         return False
     if words.THE_DOCUMENT.search(" ".join(tokens)) or (tokens[0] == "what" and "the" in tokens):
         return False
     return not (words.DOCUMENTS | words.DIGESTS | words.VERBS).isdisjoint(tokens) and "more" not in tokens
 
 
-def _is_small_talk(tokens: list[str]) -> bool:
-    tokens = [token for token in tokens if any(map(str.isalnum, token))]
-    rest, found = words.SOCIAL.subn(" ", " ".join(tokens))
-    return not tokens or (found > 0 and tokens[0] not in ("is", "was") and words.BESIDE_SOCIAL.issuperset(rest.split()))
+def _is_small_talk(text: str) -> bool:
+    tokens = tuple(token for token in _tokens(text) if any(map(str.isalnum, token)))  # An emoji says nothing.
+    phrase_ends = [0]
+    for end in range(1, len(tokens) + 1):
+        if any(tokens[start:end] in words.SMALL_TALK for start in phrase_ends[-_LONGEST_PHRASE:]):
+            phrase_ends.append(end)
+    return phrase_ends[-1] == len(tokens)
 
 
-def _is_overview(tokens: list[str], content: list[str]) -> bool:
-    present, text = set(tokens), " ".join(tokens)
-    names_documents = not present.isdisjoint(words.DOCUMENTS)
-    if tokens[:1] == ["how"] and tokens[2:3] == ["i"]:  # "How do I translate my document?" asks for a procedure.
-        return False
-    if content:
-        # "The main risks in this report": aspects that any document has, of a document that is pointed at.
-        wants_all = _BROAD.match(text) or present & words.WHOLE
-        pointed = words.THE_DOCUMENT_ITSELF.search(text)
-        # "The key risks" names no other subject, so it points at the documents too.
-        unplaced = present & words.WHOLE and ("are" in present or present & words.DIGESTS)
-        is_whole = unplaced or (pointed and (wants_all or present & {"are", *words.MANNER}))
-        return bool(is_whole and words.ASPECTS.issuperset(content))
-    if present & {"who", "when", "where", "many", "much"} and not present & words.DIGESTS:
-        return False
-    if present & words.DIGESTS or (present & words.WHOLE and present & words.PARTS):
-        return True
-    if present & words.POINTERS and not names_documents:
-        return False
-    if (tokens and tokens[0] in ("is", "are", "does", "do", "was", "were", "did")) or words.DETAIL.match(text):
-        return False
-    if names_documents:
-        if not present.isdisjoint(words.PARTS):
-            return True
-        return not present.isdisjoint({"this", "these", "about", "say", "says", "in"} | words.VERBS)
-    return (tokens[-1:] == ["about"] and len(tokens) > 2) or bool(
-        present & {"this", "these"} and present & ({"what", "about"} | words.VERBS)
-    )
+def _is_follow_up(core: str) -> bool:
+    phrase = tuple(token for token in _tokens(words.FORMAT.sub(" ", core)) if token not in ("please", "pls"))
+    return not phrase or phrase in words.FOLLOW_UPS
 
 
-def _is_follow_up(tokens: list[str], content: list[str], *, joined: bool) -> bool:
+def _asks_for_aspects(tokens: list[str], named: list[str]) -> bool:
+    """Whether a request names only what any document has, as "the main risks in this report" does."""
+    if not words.ASPECTS.issuperset(named) or _asks_how_to(tokens):
+        return False
     present = set(tokens)
-    # In "this paper", "this" points at the documents, not at an earlier turn.
-    refers = not words.PRONOUNS.isdisjoint(words.THE_DOCUMENT.sub("", " ".join(tokens)).split())
-    if not content:
-        # "What is Go?" asks for a thing, however common a word its name is.
-        if tokens[:2] in (["what", "is"], ["what", "s"]) and not refers:
-            return False
-        return refers or present.isdisjoint(words.DOCUMENTS | words.PARTS | words.WHOLE)
-    # "Does it contain sesame?" names a thing that a passage can be checked for; "how much did it grow?" does not.
-    # "Is it possible to…" refers to nothing, and "this lease" to nothing said before.
-    if "to" in present or words.THE_DOCUMENT.search(" ".join(tokens)):
+    text = " ".join(tokens)
+    if words.THE_DOCUMENT_ITSELF.search(text):
+        return bool(_BROAD.match(text) or present & {"are", *words.WHOLE, *words.MANNER})
+    return bool(present & words.WHOLE and present & {"are", *words.DIGESTS})
+
+
+def _asks_for_the_whole(tokens: list[str]) -> bool:
+    """Whether a request that names no subject is about the documents themselves."""
+    present = set(tokens)
+    if _asks_how_to(tokens) or ("sum" in present and "up" not in present):
         return False
-    asks_openly = tokens[0] in ("how", "why", "when", "where", "what", "who")
-    ends_in_verb = len(tokens) > 2 and tokens[-2] in ("it", "they", "he", "she", "that")
-    fits_any_subject = content[0] in words.PREDICATES or (joined and asks_openly and ends_in_verb)
-    return refers and len(content) == 1 and fits_any_subject
+    if present & words.DIGESTS:
+        return True
+    if present & {"who", "when", "where", "many", "much"}:
+        return False
+    if present & words.WHOLE and present & words.PARTS:
+        return True
+    if tokens[0] in ("is", "are", "does", "do", "was", "were", "did") or words.DETAIL.match(" ".join(tokens)):
+        return False
+    if present & words.DOCUMENTS:
+        return bool(present & {"this", "these", "about", "say", "says", "in", *words.PARTS, *words.VERBS})
+    if present & words.POINTERS:
+        return False
+    if tokens[-1] == "about" and present & words.PRONOUNS:
+        return True
+    return bool(present & {"this", "these"} and present & {"what", "about", *words.VERBS})
+
+
+def _asks_how_to(tokens: list[str]) -> bool:
+    """ "How do I translate my document?" asks for a procedure."""
+    return tokens[0] == "how" and tokens[2:3] == ["i"]
 
 
 def _subjects(core: str) -> tuple[str, ...]:

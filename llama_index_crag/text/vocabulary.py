@@ -40,11 +40,6 @@ ASPECTS = _nouns(
 POINTERS = word_set("first second third last next previous former latter one ones other others else another more rest")
 PRONOUNS = word_set("it its they them their he him his she her that those this these one ones")
 QUESTION_OPENERS = word_set("how where when who what which why is are do does can could should will")
-PREDICATES = word_set(
-    """grow grew change changed happen happened work works cost costs take matter start end begin long big old true
-    right correct possible good bad better worse cheaper come go find use used help made"""
-)
-"""Verbs and qualities that fit nearly any subject."""
 _ASKING = word_set(
     """give show tell provide write make create get say says said talk talks want need like kindly up down out brief
     briefly short shorter longer quick quickly simple simply simpler concise detailed detail details whole entire full
@@ -129,27 +124,45 @@ PLAIN_COURTESIES = re.compile(
     re.IGNORECASE,
 )
 """Only those, at either end, that cannot be a part of a name. A search query can do without them."""
-SOCIAL = re.compile(
-    r"(?<!\S)(?:(?:who|what|how) are you|how (?:s|is) it going|how do you do|what (?:s|is) (?:up|your name)"
-    r"|what can you (?:do|help(?: me)? with)|(?:how )?can you help"
-    r"|are you (?:there|an? (?:bot|robot|human|ai|real person))"
-    r"|who (?:made|built|created) you|good (?:morning|afternoon|evening|night|day|job)|nice to meet you"
-    r"|see you|take care"
-    r"|have a (?:nice|good|great) (?:day|one|weekend)|got it|i see|makes sense|never mind|well done|no problem"
-    r"|hi+|hello+|hey+|hiya|howdy|yo|greetings|morning|thanks?|thx|ty|cheers|bye|goodbye|ok|okay|great|cool|nice|perfect"
-    r"|awesome|excellent|sorry|lol|wow|yes|no|yep|nope|help|helps|helpful|helped|understood|appreciated?|test|testing"
-    r"|hola|buen[oa]s (?:d[ií]as|tardes|noches)|(?:muchas )?gracias|adi[oó]s|c[oó]mo est[aá]s"
-    r"|qu[eé] tal|bonjour|bonsoir"
-    r"|salut|merci(?: beaucoup)?|au revoir|[cç]a va|hallo|guten (?:tag|morgen|abend)|danke(?: schön)?"
-    r"|vielen dank|tschüss"
-    r"|ciao|buongiorno|grazie(?: mille)?|ol[aá]|bom dia|obrigad[oa]|bedankt|hej|tack|merhaba|teşekkürler|cześć|dziękuję"
-    r"|привет|здравствуйте|спасибо|你好吗?|您好|谢谢你?|再见|こんにちは|こんばんは|おはよう(?:ございます)?"
-    r"|ありがとう(?:ございます|ございました)?|안녕(?:하세요)?|감사합니다"
-    r"|مرحبا|شكرا|السلام عليكم|नमस्ते|धन्यवाद|namaste)(?!\S)"
+
+
+def _phrases(listed: str) -> frozenset[tuple[str, ...]]:
+    return frozenset(tuple(phrase.split()) for phrase in listed.split(","))
+
+
+# Phrases are in lower case, with a space for an apostrophe.
+SMALL_TALK = _phrases(
+    """hi, hello, hey, hiya, howdy, yo, greetings, hi there, hello there, hey there, hi all, hi everyone,
+    hello everyone, morning, good morning, good afternoon, good evening, good night, good day, nice to meet you,
+    how are you, how are you today, how are you doing, how s it going, how is it going, how do you do, what s up,
+    who are you, what are you, what s your name, what is your name, who made you, who built you, who created you,
+    are you there, are you a bot, are you a robot, are you a human, are you an ai, are you a real person,
+    what can you do, help, what can you help with, what can you help me with, how can you help, how can you help me,
+    can you help, help me, can you help me, thanks, thank you, thx, ty, cheers, many thanks, thanks a lot,
+    thanks again, thanks so much, thanks very much, thanks for your help, thanks for the help, thank you so much,
+    thank you very much, thank you for your help, much appreciated, that helps, that helped, that s helpful,
+    that was helpful, very helpful, that was really helpful, that was very helpful, that s great, that s perfect,
+    that s all, that s all for today, that s all for now, good job, well done, got it, i see, makes sense,
+    that makes sense, understood, never mind, no problem, ok, okay, great, cool, nice, perfect, awesome, excellent,
+    sorry, lol, wow, oh, ah, yes, yes please, no, yep, nope, test, testing, bye, goodbye, see you, see you later,
+    see you soon, take care, have a nice day, have a good day, have a great day, have a good weekend, hola,
+    buenos días, buenas tardes, buenas noches, gracias, muchas gracias, adiós, cómo estás, qué tal, bonjour, bonsoir,
+    salut, merci, merci beaucoup, au revoir, ça va, hallo, guten tag, guten morgen, guten abend, danke, danke schön,
+    vielen dank, tschüss, ciao, buongiorno, grazie, grazie mille, olá, bom dia, obrigado, obrigada, bedankt, hej,
+    tack, merhaba, teşekkürler, cześć, dziękuję, привет, здравствуйте, спасибо, 你好, 你好吗, 您好, 谢谢, 谢谢你,
+    再见, こんにちは, こんばんは, おはよう, おはようございます, ありがとう, ありがとうございます,
+    ありがとうございました, 안녕, 안녕하세요, 감사합니다, مرحبا, شكرا, السلام عليكم, नमस्ते, धन्यवाद, namaste"""
 )
-"""A phrase that is small talk when it stands alone."""
-BESIDE_SOCIAL = word_set(
-    """you that this it s was is so very much a lot really again for the your all there everyone today now me i and oh
-    ah many answer doing later soon friend bot assistant just please good fine need needed"""
+"""A message is small talk if it is made of these alone."""
+FOLLOW_UPS = _phrases(
+    """why, why not, why is that, how, how so, how come, when, where, who, what, really, are you sure,
+    what do you mean, what does that mean, more, tell me more, tell me more about it, tell me more about that,
+    more details, go on, continue, elaborate, elaborate on that, expand on that, clarify, explain, explain that,
+    explain it, explain more, explain that more simply, say that again, say that more briefly, repeat that,
+    rephrase that, shorter, simpler, give me an example, give an example, for example, anything else, what else,
+    then, then what, the others, the rest, the first one, the second one, the last one, the other one,
+    what about the others, what about the first one, what about the second one, what about the last one,
+    what about the other one,
+    what about that, what about it, explain again, explain that again, explain it again"""
 )
-"""Words that may stand beside a greeting or thanks without asking for anything."""
+"""A message is a follow-up if it is one of these, apart from a courtesy and a format."""

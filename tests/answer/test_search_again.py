@@ -126,7 +126,7 @@ def test_a_request_that_seeks_no_fact_is_not_searched(mode, question):
 @pytest.mark.parametrize(("found", "answer"), [(FOUND, ANSWER), ("The dahl has tahini.", DEFAULT_REFUSAL)])
 def test_a_follow_up_is_answered_only_from_correct_results(mode, found, answer):
     app = App(sources=FixedSource(found))
-    assert (app.ask(mode, "Which type can I create?"), app.correction.passed_through) == (answer, True)
+    assert (app.ask(mode, "Give me an example"), app.correction.passed_through) == (answer, True)
 
 
 @pytest.mark.parametrize(("choice", "calls"), [("search", 2), ("search_then_refuse", 1)])

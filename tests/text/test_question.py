@@ -29,10 +29,9 @@ REQUESTS = {
         ありがとうございます | Спасибо! | are you a bot? | that was really helpful | what’s your name? | مرحبا
     """,
     RequestKind.FOLLOW_UP: """
-        why? | tell me more | and how much did it grow? | what about the second one? | go on | Why is that?
-        Can you elaborate? | how so? | what do you mean? | give me an example | are you sure? | anything else?
-        when did that happen? | how does it work? | who is he? | and the others? | explain that in more detail
-        how much does it cost? | and when did it close? | thanks, and the last one? | what is it for?
+        why? | tell me more | what about the second one? | go on | Why is that? | Can you elaborate? | how so?
+        what do you mean? | give me an example | are you sure? | anything else? | and the others? | in French please
+        explain that in more detail | thanks, and the last one?
     """,
     RequestKind.BROAD: """
         tell me about the lentil dahl | list all the allergens | what are all the delivery options? | describe Paris
@@ -68,6 +67,9 @@ REQUESTS = {
         How do I get a translation? | Can I get a translation? | Do you translate documents? | Is there a review?
         Where can I get a summary? | What is the email policy about? | email policy | translation
         How do I make a list? | what is go? | What is Go? | what is a type? | what's go?
+        What does make do? | What does continue do? | how much does it cost? | how does it work? | test answer
+        Is it cool? | I need a test today | What does this mean for Q3? | why is there no help?
+        What is the sum? | what is go about?
     """,
 }
 CASES = [
