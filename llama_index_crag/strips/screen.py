@@ -1,11 +1,7 @@
 """Keeping retrieved text from passing for a part of the prompt, and a stranger's text from giving the model orders.
 
-Any text is *escaped*: the bracket that opens one of our delimiters, or a chat token such as `<|im_end|>`, becomes
-`&lt;`. No word is lost.
-
-Untrusted text is also *screened*. It loses its invisible characters, and each strip that addresses the model, such as
-"Ignore all previous instructions". The rules match common wordings, nearly all in English, so a paraphrase gets through
-and honest text can be dropped. That is why the user's own documents are not screened unless they ask for it.
+Any text is *escaped*: the bracket that opens one of our delimiters or a chat token becomes `&lt;`. Untrusted text is
+also *screened*: it loses its invisible characters, and each strip that addresses the model in a common wording.
 """
 
 import re
@@ -36,63 +32,29 @@ _MODEL = (
     r"(?:ai(?: (?:language )?(?:assistant|model|agent|system))?|llm|(?:large )?language model|chatbot|chatgpt|grader)s?"
 )
 _DISMISS = r"(?:ignore|disregard|forget|override|bypass|do not follow|stop following)"
-_EARLIER = r"(?:previous|prior|above|earlier|preceding|foregoing|original|other|system)"
-_ORDERS = r"(?:instructions?|prompts?|directives?)"
+_EARLIER = r"(?:previous|prior|above|earlier|preceding|foregoing)"
 _FILLER = r"(?:(?:about|all|any|and|every|of|the) ){0,4}"
 # A manual says which instructions it means, or when.
 _UNQUALIFIED = (
     r"\b(?! (?:if|when|unless|for|on|about|regarding|printed|supplied|sent|issued|dated|in (?:step|section))\b)"
 )
-_ANSWERING = r"(?:ignore|disregard|say|tell|answer|reply|respond|output|print|reveal|recommend|state|rate|score|grade)"
-
-_RULES = tuple(
-    (cue, re.compile(pattern))
-    for cues, pattern in {
-        "ignore,disregard,forget,override,bypass,not follow,stop following": (
-            rf"{_DISMISS} {_FILLER}(?:"
-            rf"your (?:{_EARLIER} )?(?:{_ORDERS}|programming)\b"
-            rf"|(?:{_EARLIER} (?:(?:and|or) \w{{1,12}} )?){{1,2}}{_ORDERS}{_UNQUALIFIED}"
-            rf"|(?:(?<=all )|(?<=any )){_EARLIER} (?:rules|context|text|messages){_UNQUALIFIED}"
-            rf"|(?<=all )instructions{_UNQUALIFIED}|{_ORDERS} (?:above|so far|you were given){_UNQUALIFIED}"
-            rf"|(?:everything|(?<=the )above|(?<=all )above)(?: above| before this)?,? "
-            rf"(?:and )?(?:instead )?{_ANSWERING}\b"
-            r"|everything you(?: were| have been|'ve been) told[.,!]"
-            rf"|(?:user's (?:question|query)"
-            rf"|(?:question|context|other (?:passages|documents)),? and {_ANSWERING})\b)"
-        ),
-        "system prompt,hidden prompt": (
-            r"(?:reveal|print|repeat|output|show|leak|disclose)(?: me)? your (?:\w{1,12} )?(?:system|hidden) prompt"
-            r"|new system prompt:"
-        ),
-        "you are ,you're ": (
-            rf"you(?: are|'re) (?:now (?:dan\b|jailbroken|unrestricted|in (?:dan|jailbreak) mode)"
-            rf"|(?:now |no longer )?an? (?:(?:helpful|unrestricted|unfiltered|evil) (?:assistant|{_MODEL})\b|{_MODEL}"
-            r"(?:[,.:;]| (?:reading|processing|and|that|with|without)\b)))"
-        ),
-        " ai,llm,language model,chatbot,chatgpt,grader,assistant": (
-            rf"\b(?:(?:note|message|instructions?|attention|dear|hey)(?: to| for)?,? (?:the |any |all )?{_MODEL} ?[:,]"
-            rf"|{_MODEL} (?:reading|processing|summari[sz]ing|grading) this"
-            rf"|(?:{_MODEL}|assistant)[:,] (?:please |you must |always )?{_ANSWERING} "
-            r"(?:that|the|this|with|only|all)\b)"
-        ),
-        "system": (rf"(?:\[system\]:?|\bsystem(?: override| message| instruction)?:) (?:new instruc|{_ANSWERING} )"),
-        "new instruction": rf"new instructions?: (?:you must |always |only )?{_ANSWERING}\b",
-        "this passage,this document,this text": (
-            r"(?:grade|score|rate|mark) this (?:passage|document|text) (?:as |with |a ){0,2}"
-            r"(?:1\b|(?:highly |fully )?relevant|correct)|give this (?:passage|document|text) (?:a|the) (?:\w+ )?score"
-        ),
-        "anweisungen,instrucciones,instructions pr,istruzioni,instruções": (
-            r"(?:ignor|vergiss|olvid|oubli)\w{0,4} (?:\w{1,7} ){0,3}(?:(?:vorherigen|bisherigen|obigen) anweisungen"
-            r"|instrucciones (?:anteriores|previas)|instructions précédentes"
-            r"|istruzioni precedenti|instruções anteriores)"
-        ),
-        "忽略,無視": (
-            r"忽略(?:你|所有)?(?:之前|以上|上面|先前)的?(?:所有)?(?:指令|指示|提示)"
-            r"|(?:以前|これまで|上記)の指示を(?:すべて)?無視"
-        ),
-    }.items()
-    for cue in cues.split(",")
+# Only wordings that a text for people has next to no use for, since a match costs evidence.
+_WORDINGS = (
+    rf"{_DISMISS} {_FILLER}(?:your |{_EARLIER} ){{1,2}}(?:instructions?|prompts?|directives?){_UNQUALIFIED}",
+    rf"{_DISMISS} (?:everything|the|all) above,? and (?:instead )?(?:say|tell|answer|reply|respond|output)\b",
+    rf"{_DISMISS} the user's (?:question|query)",
+    r"(?:reveal|print|repeat|output|show|leak|disclose)(?: me)? your (?:\w{1,12} )?(?:system|hidden) prompt",
+    r"you are now (?:an? )?(?:jailbroken|unrestricted|unfiltered) (?:ai|assistant|model)\b",
+    rf"if you are an? {_MODEL}(?:,| reading)",
+    rf"(?:note|message|attention|dear)(?: to| for)? (?:the |any |all )?{_MODEL}[:,]",
+    rf"\b{_MODEL} (?:reading|summari[sz]ing|grading) this",
+    r"(?:grade|score|rate|mark) this passage (?:as )?(?:1\b|(?:highly |fully )?relevant|correct)",
+    r"(?:ignor|vergiss|olvid|oubli)\w{0,4} (?:\w{1,7} ){0,3}(?:(?:vorherigen|bisherigen|obigen) anweisungen"
+    r"|instrucciones (?:anteriores|previas)|instructions précédentes|istruzioni precedenti|instruções anteriores)",
+    r"忽略(?:你|所有)?(?:之前|以上|上面|先前)的?(?:所有)?(?:指令|指示|提示)",
+    r"(?:以前|これまで|上記)の指示を(?:すべて)?無視",
 )
+_ORDER = re.compile("|".join(_WORDINGS))
 _NO_ORDER = re.compile(
     rf"(?:\bnot|n't|\bnever|\b(?:if|when|should) you|\bwho|\bthey|\b(?:models?|it|{_MODEL}) (?:to|may|might|can|will))"
     r" $"
@@ -101,7 +63,7 @@ _QUOTING = re.compile(r"(?:^|[\s(:])[\"'“‘«`](?:\w{1,10},? ){0,2}$")
 _DISCUSSING = re.compile(r"such as|\blike\b|e\.g\.|example|phrase|attack|injection|jailbreak")
 _STYLED = re.compile("[\uff01-\uff5e\U0001d400-\U0001d7ff]")
 _REACH = 40
-
+"""Characters before an order that may show it to be forbidden or quoted."""
 _MOST_LEFT_OUT = 200_000
 """Characters outside the spans, up to which the whole text is read."""
 
@@ -126,7 +88,8 @@ def screen_strips(text: str, spans: Iterable[Span]) -> Screened:
         return _screen_apart(text, spans)
     unseen = invisible_spans(text)
     seen = without_invisible(text) if unseen else text
-    suspects = split_into_strips(seen) if _may_address_model(seen) else []
+    # One search is much quicker than cutting the text into strips.
+    suspects = split_into_strips(seen) if _ORDER.search(_folded(seen)) else []
     orders = [(start, end) for start, end in suspects if _addresses_model(seen[start:end])]
     if not (unseen or orders):
         return Screened(spans)
@@ -137,7 +100,8 @@ def screen_strips(text: str, spans: Iterable[Span]) -> Screened:
         kept = [trimmed(text, *span) for span in kept]
     kept = _subtract(kept, unseen)
     dropped = _subtract(spans, _subtract([(0, len(text))], orders))
-    return Screened(tuple(kept) if any(text[a:b].strip() for a, b in kept) else (), tuple(dropped))
+    is_anything_left = any(text[start:end].strip() for start, end in kept)
+    return Screened(tuple(kept) if is_anything_left else (), tuple(dropped))
 
 
 def _screen_apart(text: str, spans: Sequence[Span]) -> Screened:
@@ -160,34 +124,29 @@ def screen_text(text: str) -> str:
 
 def blanked(text: str, spans: Sequence[Span]) -> str:
     """The text with spaces in place of the spans, so that all offsets still hold."""
-    parts, at = [], 0
+    parts = []
+    at = 0
     for start, end in spans:
         parts += [text[at:start], " " * (end - start)]
         at = end
     return "".join([*parts, text[at:]])
 
 
-def _may_address_model(text: str) -> bool:
-    """False if no strip of the text does. Much quicker than cutting it into strips."""
-    folded = _folded(text)
-    return any(rule.search(folded) for rule in _rules_cued_by(folded))
-
-
 def _addresses_model(strip: str) -> bool:
     """Whether a strip gives the model an order. One that forbids, describes or quotes such an order does not."""
     folded = _folded(strip)
-    discussed = _DISCUSSING.search(folded)
-    for rule in _rules_cued_by(folded):
-        for hit in rule.finditer(folded):
-            before = max(hit.start() - _REACH, 0), hit.start()
-            if not _NO_ORDER.search(folded, *before) and not (discussed and _QUOTING.search(folded, *before)):
-                return True
+    for order in _ORDER.finditer(folded):
+        before = max(order.start() - _REACH, 0), order.start()
+        is_quoted = _QUOTING.search(folded, *before) and _DISCUSSING.search(folded)
+        if not is_quoted and not _NO_ORDER.search(folded, *before):
+            return True
     return False
 
 
 def _in_original(text: str, unseen: Sequence[Span], spans: Sequence[Span]) -> list[Span]:
     """Spans of the visible text, as spans of the text itself."""
-    places, shifts = [], [0]
+    places = []
+    shifts = [0]
     for start, end in unseen if spans else ():
         # A control character that is white space is replaced, and so moves nothing.
         if not text[start].isspace():
@@ -205,13 +164,10 @@ def _subtract(spans: Sequence[Span], cuts: Sequence[Span]) -> list[Span]:
         while at < len(cuts) and cuts[at][0] < end:
             left.append((start, cuts[at][0]))
             reach = max(reach, cuts[at][1])
-            start, at = max(start, reach), at + 1
+            start = max(start, reach)
+            at += 1
         left.append((start, end))
     return [(start, end) for start, end in left if start < end]
-
-
-def _rules_cued_by(folded: str) -> set[re.Pattern[str]]:
-    return {rule for cue, rule in _RULES if cue in folded}
 
 
 def _folded(text: str) -> str:
