@@ -21,7 +21,8 @@ from llama_index_crag.encoder.loading import load_models
 from llama_index_crag.encoder.spec import JUDGE, ModelSpec
 from llama_index_crag.text.words import sentences_of
 
-FOLDS, MOST_WRONGLY_FLAGGED = 5, 10
+FOLDS = 5
+MOST_WRONGLY_FLAGGED = 10
 TOLERANCES = np.arange(0.2, 3, 0.02)
 
 
@@ -40,8 +41,10 @@ class Answer:
 
 
 def read_answer(case, judge):
-    sentences, evidence = sentences_of(case["answer"]), [passage["text"] for passage in case["passages"]]
-    marked, end = [], 0
+    sentences = sentences_of(case["answer"])
+    evidence = [passage["text"] for passage in case["passages"]]
+    marked = []
+    end = 0
     for sentence in sentences:
         start = case["answer"].index(sentence, end)
         end = start + len(sentence)
@@ -83,7 +86,7 @@ def main():
     fold_of = {group: place % FOLDS for place, group in enumerate(sorted({answer.group for answer in answers}))}
     without = [fit([answer for answer in answers if fold_of[answer.group] != fold]) for fold in range(FOLDS)]
     rows = {
-        "rules alone": [[fault is not None for fault in answer.faults] for answer in answers],
+        "rules alone": [answer.faults for answer in answers],
         "with the judge": [answer.flags(SupportModel()) for answer in answers],
         "with the judge, left out": [answer.flags(without[fold_of[answer.group]]) for answer in answers],
     }

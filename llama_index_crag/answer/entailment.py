@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from llama_index_crag.answer.terms import TermFault, without_marks
+from llama_index_crag.answer.terms import without_marks
 from llama_index_crag.encoder.model import Model, conclusions
 from llama_index_crag.graders.local.windows import fold
 from llama_index_crag.strips import Passage
@@ -52,16 +52,11 @@ class SupportModel:
     tolerance: float = 0.82
     """The summed odds of its sentences that an answer may have, for each square root of their number."""
 
-    def flag(self, faults: Sequence[TermFault], signals: Sequence[ClaimSignals | None]) -> list[bool]:
-        """For each sentence, whether it is unsupported. The judge may excuse a misplaced term, but no absent one."""
-        doubted = self._most_doubtful(signals)
-
-        def fails(place: int, fault: TermFault, read: ClaimSignals | None) -> bool:
-            if read is None or fault == "absent":
-                return fault is not None
-            return place in doubted or read.is_denied > _SURELY_DENIED or (fault == "misplaced" and read.follows < 0)
-
-        return [fails(place, *each) for place, each in enumerate(zip(faults, signals, strict=True))]
+    def flag(self, faults: Sequence[bool], signals: Sequence[ClaimSignals | None]) -> list[bool]:
+        """For each sentence, whether it is unsupported. The judge cannot excuse a fault that the rules found."""
+        denied = {place for place, each in enumerate(signals) if each and each.is_denied > _SURELY_DENIED}
+        failing = denied | self._most_doubtful(signals)
+        return [has_fault or place in failing for place, has_fault in enumerate(faults)]
 
     def _most_doubtful(self, signals: Sequence[ClaimSignals | None]) -> set[int]:
         """The sentences to take out so that the rest are tolerable, and with them any that are likely wrong.
@@ -127,10 +122,14 @@ class _EvidenceStrips:
         """The strips that hold the claim's words, each with what it needs, such as a table's header."""
         weights = dict.fromkeys(content_words(question), _WEIGHT_OF_QUESTION) | dict.fromkeys(content_words(claim), 1.0)
         chosen: set[int] = set()
-        left, rarity = set(range(len(self._texts))), self.rarity
-        while left:
+        left = set(range(len(self._texts)))
+
+        def worth(strip: int) -> float:
             # An exact sum, so that the order of a set cannot break a tie.
-            best = max(sorted(left), key=lambda i: math.fsum(weights.get(w, 0) * rarity[w] for w in self._words[i]))
+            return math.fsum(weights.get(word, 0) * self.rarity[word] for word in self._words[strip])
+
+        while left:
+            best = max(sorted(left), key=worth)
             if chosen and sum(self._tokens[i] for i in chosen | self._needs[best]) > _PREMISE_TOKENS:
                 break
             chosen |= self._needs[best]

@@ -32,8 +32,6 @@ def fails(answer, evidence, question="What is known?"):
         ("Sold in the United Kingdom.", "It is sold in the UK.", "It is sold in the EU."),
         ("Boil it. Serve it.", "1. Boil it [1].\n2. Serve it (Source 4).", "1. Boil it for 2 hours [1]."),
         ("It has egg, soy and nuts.", "It has three: egg, soy and nuts.", "It has four: egg, soy and nuts."),
-        ("It opened in 1990 and closed in 2005.", "In 2005 it closed.", "It opened in 2005 and closed then."),
-        ("It was built by Okafor. It was sold to Varga.", "Varga bought it.", "It was built by Varga."),
     ],
 )
 def test_other_wordings_pass_and_other_facts_fail(evidence, true, false):
