@@ -23,6 +23,8 @@ _OVERLAP = 0.6
 
 @dataclass(frozen=True)
 class Claim:
+    """What a strip says. `subject` holds its words but for `values` and `years`, and includes its `names`."""
+
     subject: frozenset[str]
     names: frozenset[str]
     years: frozenset[str]
@@ -49,25 +51,35 @@ class Claim:
 @lru_cache(maxsize=1024)
 def claim_of(text: str) -> Claim:
     values: set[float | str] = set()
-    years, labels, rest, frame = set(), set(), text, text
+    years = set()
+    labels = set()
+    rest = frame = text
     for number in reversed(list(numbers_in(text))):
-        before, written = text[max(0, number.start - 30) : number.start], text[number.start : number.end]
+        before = text[max(0, number.start - 30) : number.start]
+        written = text[number.start : number.end]
         if number.idiom or _JOINED_BEFORE.search(before):  # "Q1" and "F-22" are words.
             continue
         is_value = before.endswith(tuple("$£€")) or _ONCE_BEFORE.search(before)
+        name = _NAMED_BEFORE.search(before)
         if YEAR.fullmatch(written) and int(written) >= _EARLIEST_YEAR and not is_value:
             years.add(written)
-        elif written[-1].isdigit() and (name := _NAMED_BEFORE.search(before)) and content_words(name[1]):
+        elif written[-1].isdigit() and name and content_words(name[1]):
             labels.add(f"{name[1]} {written}".casefold())  # "Model 3" is a product, not a quantity.
         else:
             values.add(number.readings[0])
             frame = f"{frame[: number.start]}10{frame[number.end :]}"
         rest = f"{rest[: number.start]} {rest[number.end :]}"
-    if not values and (named := _IS_NAME.search(rest)):
+    named = _IS_NAME.search(rest)
+    if named and not values:
         values.update(content_words(named[1]))
         rest = rest[: named.start()]
     labels.update(re.findall(r"(?<=\w )[A-Z]\b", rest))  # "Plan A" ends in a stop word.
-    names = set(content_words(" ".join(possible_names(rest)))) - _FILLER | labels
-    subject = set(content_words(rest)) - _FILLER | labels
     frame, negations = _NEGATION.subn("", frame)
-    return Claim(frozenset(subject), frozenset(names), frozenset(years), frozenset(values), negations > 0, frame)
+    return Claim(
+        subject=frozenset(content_words(rest)) - _FILLER | labels,
+        names=frozenset(content_words(" ".join(possible_names(rest)))) - _FILLER | labels,
+        years=frozenset(years),
+        values=frozenset(values),
+        negated=negations > 0,
+        frame=frame,
+    )

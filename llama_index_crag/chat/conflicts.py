@@ -1,22 +1,21 @@
 """Setting a turn's evidence against the kept facts: finding contradictions, and saying so."""
 
-import json
 import logging
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from html import escape
+from itertools import product
 
 from llama_index_crag.chat.claims import claim_of
 from llama_index_crag.chat.facts import ANSWER, Fact, State, facts_in, source_of
 from llama_index_crag.correction.run import Graded, Run
-from llama_index_crag.encoder.model import Model, conclusions
+from llama_index_crag.encoder.model import Conclusion, Model, conclusions
 from llama_index_crag.errors import LLMError
 from llama_index_crag.graders.local.grader import judge_within
 from llama_index_crag.runtime.calls import Calls
 from llama_index_crag.runtime.llm_caller import LLMCaller
 from llama_index_crag.strips.screen import escape_delimiters
-from llama_index_crag.text.clean import one_line, without_thinking
+from llama_index_crag.text.clean import one_line
 from llama_index_crag.verdict import Verdict
 
 logger = logging.getLogger(__name__)
@@ -47,8 +46,10 @@ class Clash:
         old, new = claim_of(self.old.text), claim_of(self.new.text)
         shared = old.subject & new.subject
         first, second = shared.union(self.old.about), shared.union(self.new.about)
-        placed = (first <= second or second <= first) if self.earlier else first == second
-        return placed and (self.same_but_for_values or (old.subject == new.subject and old.years == new.years))
+        # The questions of two turns give different words to `about`, so either may have more.
+        has_one_topic = (first <= second or second <= first) if self.earlier else first == second
+        has_same_words = old.subject == new.subject and old.years == new.years
+        return has_one_topic and (has_same_words or self.same_but_for_values)
 
 
 async def settle_conflicts(
@@ -60,7 +61,8 @@ async def settle_conflicts(
     """
     fresh = await run.calls.compute(facts_in, run, now)
     clashes = await run.calls.compute(find_clashes, kept, fresh, run.graded)
-    if clashes and (judge := await run.calls.compute(judge_within, run.parts.grader)):
+    judge = await run.calls.compute(judge_within, run.parts.grader) if clashes else None
+    if judge:
         clashes = await run.calls.compute(read_clashes, judge, clashes)
     clashes = await _confirm(run.calls, clashes, llm)
 
@@ -72,12 +74,13 @@ async def settle_conflicts(
         elif fact.state is State.VERIFIED:
             facts[fact.key] = replace(fact, state=before.state)
 
-    notices, wrong = [], set()
+    notices = []
+    wrong = set()
     for clash in clashes:
         old, new = clash.old, clash.new
         # A clash within one source means that it has been edited, since it no longer holds the old strip.
         if old.state is State.UNVERIFIED or old.source == new.source:
-            facts[new.key] = replace(new, state=State.VERIFIED)
+            facts[new.key] = new
             wrong.add(old.key)
             notices.append(_word_correction(clash))
         else:
@@ -90,27 +93,28 @@ async def settle_conflicts(
 def find_clashes(kept: Sequence[Fact], fresh: Sequence[Fact], passages: Sequence[Graded]) -> list[Clash]:
     """Pairs of a new fact and another with a like subject and a different value; the plainest first.
 
-    An Ambiguous passage of the user's may challenge a verified fact, since rival figures seldom get one grade. A
-    third party's page may not.
+    An Ambiguous passage of the user's may challenge a fact too, since rival figures seldom get one grade. A third
+    party's page may not.
     """
-    verified = [fact for fact in fresh if fact.state is State.VERIFIED]
     current = [graded for graded in passages if not graded.stale and not graded.external]
-    near = {source_of(graded) for graded in current if graded.verdict is Verdict.AMBIGUOUS}
-    challengers = [fact for fact in fresh if fact.state is State.UNVERIFIED and fact.source in near]
+    ambiguous = {source_of(graded) for graded in current if graded.verdict is Verdict.AMBIGUOUS}
     earlier = {fact.key for fact in kept}
-    known = {fact.key: fact for fact in (*kept, *verified)}
-    texts = [(source_of(graded), graded.text) for graded in passages]
+    known = {fact.key: fact for fact in kept} | {fact.key: fact for fact in fresh if fact.state is State.VERIFIED}
+    challengers = [fact for fact in fresh if fact.state is State.VERIFIED or fact.source in ambiguous]
+    challengers.sort(key=lambda fact: (fact.state is not State.VERIFIED, fact.key in earlier))
     pairs: dict[frozenset[tuple[str, str]], Clash] = {}
-    for new in (*sorted(verified, key=lambda fact: fact.key in earlier), *challengers):
-        claim = claim_of(new.text)
-        for old in known.values():
-            other = claim_of(old.text)
-            if old.state is new.state is State.UNVERIFIED or not (claim.differs(other) and claim.resembles(other)):
-                continue
-            # One document that gives both values means two things by them.
-            if old.source != new.source or not any(s == old.source and old.text in text for s, text in texts):
-                pairs.setdefault(frozenset((old.key, new.key)), Clash(old, new, old.key in earlier))
+    for new, old in product(challengers, known.values()):
+        claim, other = claim_of(new.text), claim_of(old.text)
+        if claim.differs(other) and claim.resembles(other) and _may_challenge(new, old, passages):
+            pairs.setdefault(frozenset((old.key, new.key)), Clash(old, new, earlier=old.key in earlier))
     return sorted(pairs.values(), key=lambda pair: not pair.plain)[:MAX_PAIRS]
+
+
+def _may_challenge(new: Fact, old: Fact, passages: Sequence[Graded]) -> bool:
+    if old.source != new.source:
+        return old.state is not State.UNVERIFIED or new.state is not State.UNVERIFIED
+    # One document that gives both values means two things by them.
+    return not any(old.text in graded.text for graded in passages if source_of(graded) == old.source)
 
 
 def read_clashes(judge: Model, clashes: Sequence[Clash]) -> list[Clash]:
@@ -121,12 +125,15 @@ def read_clashes(judge: Model, clashes: Sequence[Clash]) -> list[Clash]:
     """
     confirmed = []
     for clash in clashes:
-        texts = clash.old.text, clash.new.text
-        if sum(each.is_denied for each in conclusions(judge, [texts, (texts[1], texts[0])])) > 0:
-            old, new = (claim_of(text).frame for text in texts)
-            is_same = max(each.follows for each in conclusions(judge, [(old, new), (new, old)])) > _SURELY_FOLLOWS
+        if sum(each.is_denied for each in _both_ways(judge, clash.old.text, clash.new.text)) > 0:
+            alike = _both_ways(judge, claim_of(clash.old.text).frame, claim_of(clash.new.text).frame)
+            is_same = any(each.follows > _SURELY_FOLLOWS for each in alike)
             confirmed.append(replace(clash, same_but_for_values=is_same))
     return confirmed
+
+
+def _both_ways(judge: Model, first: str, second: str) -> list[Conclusion]:
+    return conclusions(judge, [(first, second), (second, first)])
 
 
 async def _confirm(calls: Calls, pairs: Sequence[Clash], llm: LLMCaller | None) -> list[Clash]:
@@ -137,12 +144,10 @@ async def _confirm(calls: Calls, pairs: Sequence[Clash], llm: LLMCaller | None) 
             for n, p in enumerate(pairs, 1)
         )
         try:
-            reply = await llm.ask(calls, "\n".join([f"{OPENING} {_RULES}\n", *shown]))
-            lists = re.findall(r"\[[\d,\s]{0,80}\]", without_thinking(reply.text))
-            numbers = set(json.loads(lists[-1] if lists else ""))
+            numbers = await llm.ask_json(calls, "\n".join([f"{OPENING} {_RULES}\n", *shown]), set[int])
             if numbers <= set(range(1, len(pairs) + 1)):
                 return [pair for n, pair in enumerate(pairs, 1) if n in numbers]
-        except (LLMError, ValueError) as error:
+        except LLMError as error:
             logger.warning("The LLM could not compare facts, so the local test did: %s", error)
     return [pair for pair in pairs if pair.plain]
 
@@ -153,7 +158,8 @@ def _as_statement(fact: Fact) -> str:
 
 
 def _word_correction(clash: Clash) -> str:
-    old, right = clash.old, _cite(clash.new)
+    old = clash.old
+    right = _cite(clash.new)
     if old.source == ANSWER:
         return f"Correction: my earlier answer was wrong to say “{_plain(old.text)}”: {right}."
     basis = f"“{_plain(old.text)}” ({_plain(old.source)})"

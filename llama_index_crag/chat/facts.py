@@ -3,18 +3,18 @@
 import json
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import partial
 
-from pydantic import TypeAdapter
+from pydantic import PositiveInt, TypeAdapter
 
 from llama_index_crag.chat.claims import claim_of
 from llama_index_crag.correction.run import Graded, Run
 from llama_index_crag.runtime.calls import Calls
 from llama_index_crag.runtime.nodes import title_of
-from llama_index_crag.runtime.options import check_count, check_seconds
+from llama_index_crag.runtime.options import Seconds, checked
 from llama_index_crag.runtime.scope import current_tenant
 from llama_index_crag.stores.base import Clock, Store, digest, use_store
 from llama_index_crag.stores.memory import MemoryStore
@@ -51,16 +51,13 @@ class State(StrEnum):
 class Fact:
     """A strip of evidence that a conversation keeps, to compare later evidence with.
 
-    A heading that gives no value is not kept, nor is a strip that only stands near those that bear on the question.
-
     Attributes:
         text: The strip, word for word. It has at most 1,000 characters.
         source: The URL, file name, title or id of its node, or "the assistant" for an answer's unsupported sentence.
         time: When evidence last held it, in seconds since the epoch.
         confidence: The grade of its passage, from 0 to 1.
         state: How far it is trusted.
-        about: Words that tell one product's "Price: 5" from another's. They are those of the question that its passage
-            holds, and those of the title that the passage repeats.
+        about: Words that tell one product's "Price: 5" from another's.
     """
 
     text: str
@@ -80,21 +77,22 @@ _FACTS_JSON = TypeAdapter(list[Fact])
 
 def facts_in(run: Run, now: float) -> list[Fact]:
     """The evidence's strips that bear on the question. Only those of own, current, Correct text are verified."""
-    asked, facts = set(content_words(run.asked)), {}
+    facts = {}
     for graded in run.evidence:
         if graded.verdict is Verdict.INCORRECT and run.final_verdict is not Verdict.INCORRECT:
             continue  # Trimming spared it, but the answer has better evidence to rest on.
-        text, title = graded.text, title_of(graded.node)
         is_verified = graded.verdict is Verdict.CORRECT and not graded.stale and not graded.external
-        state = State.VERIFIED if is_verified else State.UNVERIFIED
-        named, counts = set(content_words(title)), Counter(content_words(text))
-        about = tuple(sorted(asked & (named | set(counts)) | {word for word in named if counts[word] > 1}))
-        headings, bearing = _find_headings(text), _spans_bearing_on(run.asked, text, title)
-        for start, end in _strips_given(run, graded):
-            bears = any(first < end and start < last for first, last in bearing)
-            if bears and end - start <= LONGEST and (start, end) not in headings:
-                fact = Fact(text[start:end], source_of(graded), now, graded.grade.score or 0.0, state, about)
-                facts[fact.key] = fact
+        about = _topic_of(graded, run.asked)
+        for text in _strips_to_keep(run, graded):
+            fact = Fact(
+                text=text,
+                source=source_of(graded),
+                time=now,
+                confidence=graded.grade.score or 0.0,
+                state=State.VERIFIED if is_verified else State.UNVERIFIED,
+                about=about,
+            )
+            facts[fact.key] = fact
     return list(facts.values())
 
 
@@ -103,10 +101,24 @@ def source_of(graded: Graded) -> str:
     return (original.url or original.file_name or title_of(graded.node) or graded.node.node_id)[:LONGEST]
 
 
-def _spans_bearing_on(question: str, text: str, title: str) -> Sequence[Span]:
+def _topic_of(graded: Graded, question: str) -> tuple[str, ...]:
+    """The question's words that a passage holds, and those of its title that it repeats."""
+    titled = set(content_words(title_of(graded.node)))
+    counts = Counter(content_words(graded.text))
+    asked = {word for word in content_words(question) if word in titled or word in counts}
+    return tuple(sorted(asked | {word for word in titled if counts[word] > 1}))
+
+
+def _strips_to_keep(run: Run, graded: Graded) -> Iterator[str]:
     """Evidence comes in whole blocks, and a difference in what merely stands nearby is no conflict to report."""
-    passage = Passage(text, title, verdict=Verdict.AMBIGUOUS)
-    return Refiner(unit="sentence").choose([passage], partial(score_by_overlap, question))[0].spans
+    text = graded.text
+    passage = Passage(text, title_of(graded.node), verdict=Verdict.AMBIGUOUS)
+    [bearing] = Refiner(unit="sentence").choose([passage], partial(score_by_overlap, run.asked))
+    headings = _find_headings(text)
+    for start, end in _strips_given(run, graded):
+        bears = any(first < end and start < last for first, last in bearing.spans)
+        if bears and end - start <= LONGEST and (start, end) not in headings:
+            yield text[start:end]
 
 
 def _find_headings(text: str) -> set[Span]:
@@ -122,6 +134,7 @@ def _strips_given(run: Run, graded: Graded) -> list[Span]:
     return [(start + a, start + b) for start, end in spans for a, b in split_into_strips(graded.text[start:end])]
 
 
+@checked
 @dataclass(frozen=True)
 class FactKeeper:
     """Where conversations keep their facts, and for how long. One keeper may serve any number of conversations.
@@ -136,24 +149,13 @@ class FactKeeper:
         max_facts: How many facts a conversation keeps. The oldest go first.
         forget_after: A conversation's facts are deleted this many seconds after the last turn that saved them.
         clock: Gives the time in seconds since the epoch.
-
-    Raises:
-        TypeError: If `store` is not a `Store`.
-        ValueError: If a time or a count is not positive.
     """
 
     store: Store = field(default_factory=MemoryStore)
-    ttl: float = 3600
-    max_facts: int = 100
-    forget_after: float = 7 * 86400
+    ttl: Seconds = 3600
+    max_facts: PositiveInt = 100
+    forget_after: Seconds = 7 * 86400
     clock: Clock = field(default=time.time, repr=False)
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.store, Store):
-            raise TypeError(f"store takes a Store, such as SQLiteStore(path); got {type(self.store).__name__}.")
-        check_seconds("ttl", self.ttl)
-        check_seconds("forget_after", self.forget_after)
-        check_count("max_facts", self.max_facts)
 
     def key(self, conversation: str) -> str:
         """For the current tenant."""

@@ -235,6 +235,14 @@ def test_ambiguous_evidence_challenges_a_verified_fact_only(mode):
     assert say.states[old] is say.states[new] is State.CONFLICTED
 
 
+def test_an_edit_is_noticed_in_ambiguous_evidence_and_verifies_nothing(mode):
+    old, new, ask = "Acme was founded in 1998.", "Acme was founded in 2001.", "When was Acme founded?"
+    say = Talk(mode, False)
+    say(ask, leaflet=old)
+    assert f"It rested on “{old}” (leaflet), but leaflet says “{new}”" in str(say(ask, leaflet=new))
+    assert say.states == {new: State.UNVERIFIED}
+
+
 def rewording(reply=f"REWORD: {ASK}"):
     """A condensing LLM that takes every follow-up for a wish to have the last answer reworded."""
     return ScriptedLLM(lambda prompt: reply if standalone.REWORD in prompt else "[1]")
