@@ -1,14 +1,12 @@
 """Having an LLM shorten web strips, and turning down what it made up."""
 
-import json
 import logging
 from collections.abc import Sequence
 from html import escape, unescape
 
 from llama_index_crag.errors import LLMError
 from llama_index_crag.runtime.calls import Calls
-from llama_index_crag.runtime.llm_caller import LLMCaller
-from llama_index_crag.text.clean import without_thinking
+from llama_index_crag.runtime.llm_caller import LLMCaller, parse_reply
 from llama_index_crag.text.quantities import numbers_in
 from llama_index_crag.text.words import content_words, possible_names
 
@@ -25,11 +23,7 @@ _CHARACTERS_A_TOKEN = 2
 
 
 async def condense_texts(calls: Calls, llm: LLMCaller, question: str, texts: Sequence[str]) -> list[str | None]:
-    """Each text made shorter, in one call. None means that the text should stay as it is.
-
-    That is so where the call failed, the text did not fit the LLM's context, or the reply is no shorter or has a
-    number or a capitalised word that the text lacks. Other changes of meaning are not detected.
-    """
+    """Each text made shorter, in one call. None means that the text should stay as it is."""
     replies: dict[str, object] = {}
     try:
         replies = await _ask_to_condense(calls, llm, question, texts)
@@ -54,19 +48,15 @@ async def _ask_to_condense(calls: Calls, llm: LLMCaller, question: str, texts: S
     )
     # The reply is shorter than the texts, and a token is about four characters.
     reply = await llm.ask(calls, prompt, reply_tokens=min(len(prompt) // 4, window // 4))
-    return {id_: value for id_, value in _object_in(reply.text).items() if id_ in blocks}
-
-
-def _object_in(reply: str) -> dict[str, object]:
-    text = without_thinking(reply)
-    try:
-        found: dict[str, object] = json.JSONDecoder(strict=False).raw_decode(text, text.index("{"))[0]
-    except (ValueError, RecursionError):
-        return {}
-    return found
+    condensed = parse_reply(reply.text, dict[str, object])
+    # A reply that broke off is mended as JSON, but its last text may have lost a condition.
+    if condensed and (reply.is_cut or "}" not in reply.text):
+        condensed.popitem()
+    return {id_: value for id_, value in condensed.items() if id_ in blocks}
 
 
 def _if_faithful(reply: object, text: str) -> str | None:
+    """The reply, if it is shorter and has no new number or name. Other changes of meaning go unseen."""
     if not isinstance(reply, str):
         return None
     short = unescape(reply).encode(errors="replace").decode().strip()

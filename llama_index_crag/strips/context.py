@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise, permutations
 
-from llama_index_crag.strips.passage import COLONS, RULER, STEP_NUMBER, Kind, Passage
+from llama_index_crag.strips.passage import COLONS, PLAIN_HEADING, RULER, STEP_NUMBER, Kind, Passage
 from llama_index_crag.text.words import LONGEST_SENTENCE, STOP_WORDS
 
 _MARKUP = r"[\s>*_(\[•\"“-]{0,8}"
@@ -40,7 +40,8 @@ _LISTED = (Kind.ITEM, Kind.ROW, Kind.PROCEDURE, Kind.CODE, Kind.FIELD)
 
 def needs_of(passage: Passage) -> list[list[int]]:
     """For each strip, the strips that must stay if it does."""
-    strips, bodies = passage.layout, [passage.text[start:end] for start, end in passage.strips]
+    strips = passage.layout
+    bodies = [passage.text[start:end] for start, end in passage.strips]
     needs: list[list[int]] = [[] for _ in strips]
     headings: list[int] = []
     parents: list[int] = []
@@ -48,13 +49,19 @@ def needs_of(passage: Passage) -> list[list[int]]:
     for i, (strip, body) in enumerate(zip(strips, bodies, strict=True)):
         before = strips[i - 1] if i else None
         if before is None or before.kind is not strip.kind or (strip.opens and strip.kind is Kind.ROW):
-            head, parents = i, []
+            head = i
+            parents = []
         while strip.kind is Kind.HEADING and headings and strips[headings[-1]].depth >= strip.depth:
             headings.pop()
         needs[i] += headings[-1:]
         if strip.kind is Kind.HEADING:
             # Unmarked headings have no levels: one that opens the text is taken as the title of the rest.
-            if i and not headings and strips[0].kind is Kind.HEADING and strips[0].depth == strip.depth > 6:
+            if (
+                i
+                and not headings
+                and strips[0].kind is Kind.HEADING
+                and strips[0].depth == strip.depth == PLAIN_HEADING
+            ):
                 needs[i].append(0)
             headings.append(i)
             continue
@@ -86,7 +93,8 @@ def needs_of(passage: Passage) -> list[list[int]]:
 
 def introduced_by(passage: Passage, at: int) -> range:
     """The strips that a heading, a lead-in, a header, a question or a parent item announces."""
-    strips, strip = passage.layout, passage.layout[at]
+    strips = passage.layout
+    strip = strips[at]
     rest = range(at + 1, len(strips))
     if not rest:
         return rest
@@ -101,7 +109,8 @@ def introduced_by(passage: Passage, at: int) -> range:
     elif kind in _LISTED and _leads_in(passage, at):
         ends = (i for i in rest if strips[i].kind is not kind)
     else:
-        return rest[: passage.text[strip.end - 1] in ":：?？"]
+        announces_next = passage.text[strip.end - 1] in ":：?？"
+        return rest[:1] if announces_next else range(0)
     return range(at + 1, next(ends, len(strips)))
 
 
@@ -111,7 +120,8 @@ def with_needs(chosen: Iterable[int], needs: Sequence[Sequence[int]], have: Iter
     found: set[int] = set()
     waiting = list(chosen)
     while waiting:
-        if (at := waiting.pop()) not in found and at not in have:
+        at = waiting.pop()
+        if at not in found and at not in have:
             found.add(at)
             waiting += needs[at]
     return found
@@ -135,7 +145,8 @@ def _is_header(bodies: Sequence[str], head: int, at: int) -> bool:
 
 def _rules_excepted(passage: Passage, exception: int) -> range:
     """The strip before an exception; or every row or item, where it follows a table or a list."""
-    strips, first = passage.layout, exception - 1
+    strips = passage.layout
+    first = exception - 1
     kind = strips[first].kind
     if kind is Kind.HEADING:
         return range(0)
@@ -318,7 +329,8 @@ def _seams(above: Sequence[_Block], below: Sequence[_Block]) -> Iterator[tuple[_
     end = next((b for b in reversed(above[-3:]) if b.structure and len(upper.text) - b.end < _SEAM), above[-1])
     last_words = end.text[-_SEAM:].rpartition("\n")[2]
     may_overlap = end.structure and len(last_words) >= _OVERLAP.start
-    if may_overlap and (place := lower.text.find(last_words, 0, _OVERLAP.stop)) >= 0:
+    place = lower.text.find(last_words, 0, _OVERLAP.stop) if may_overlap else -1
+    if place >= 0:
         yield end, next(block for block in below if block.end > place)
     start = next((block for block in below[:3] if block.structure and block.start < _SEAM), None)
     if start and _carries_on(end, start):

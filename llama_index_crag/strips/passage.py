@@ -47,10 +47,8 @@ class Strip(NamedTuple):
 class Passage:
     """A node's text together with its grade, as `Refiner` and `Grader.score_strips` get it.
 
-    The text is cut into *strips*. A strip is a sentence, a table row, a bullet item, a heading or a `Key: value` line.
-    A numbered procedure or a block of code is one strip. Abbreviations, initials, decimals, URLs and wrapped lines do
-    not end a sentence, while Chinese, Japanese, Arabic and Devanagari stops do. Prose without a stop is cut within
-    1,000 characters. A *span* is a pair of `[start, end)` character offsets in the text.
+    The text is cut into *strips*: sentences, table rows, bullet items, headings, `Key: value` lines, and whole
+    procedures or blocks of code. A *span* is a pair of `[start, end)` character offsets in the text.
 
     Attributes:
         text: The node's whole text.
@@ -80,7 +78,8 @@ class Passage:
 
     def is_from_another_document(self, other: "Passage") -> bool:
         """Whether the two passages are known to come from different documents."""
-        return "" not in (documents := {self.origin.document, other.origin.document}) and len(documents) > 1
+        documents = {self.origin.document, other.origin.document}
+        return "" not in documents and len(documents) > 1
 
     def body(self, strip: int) -> str:
         """Return the text of the strip with this index."""
@@ -134,7 +133,8 @@ def merge_spans(text: str, spans: Iterable[Span]) -> tuple[Span, ...]:
     for start, end in sorted(spans):
         if not 0 <= start <= end <= len(text):
             raise ValueError(f"The span {(start, end)} does not lie in a text of {len(text)} characters.")
-        if joined and not (between := text[joined[-1][1] : start]).strip() and not invisible_spans(between):
+        between = text[joined[-1][1] : start] if joined else ""
+        if joined and not between.strip() and not invisible_spans(between):
             joined[-1] = (joined[-1][0], max(end, joined[-1][1]))
         elif start < end:
             joined.append((start, end))
@@ -156,13 +156,15 @@ def recompose(text: str, spans: Iterable[Span]) -> str:
     parts: list[str] = []
     at = 0
     for start, end in merge_spans(text, spans):
-        if (left_out := without_invisible(text[at:start])).strip():
+        left_out = without_invisible(text[at:start])
+        if left_out.strip():
             parts += [_break_after(left_out) if parts else "", GAP, _break_before(left_out)]
         elif parts:
             parts.append(left_out)
         parts.append(text[start:end])
         at = end
-    if parts and (left_out := without_invisible(text[at:])).strip():
+    left_out = without_invisible(text[at:]) if parts else ""
+    if left_out.strip():
         parts += [_break_after(left_out), GAP]
     return "".join(parts)
 
@@ -188,7 +190,8 @@ def strips_touched(passage: Passage, spans: Collection[Span]) -> set[int]:
 
 def rank_passage(passage: Passage) -> tuple[int, float]:
     """Orders passages from worst to best. One that was not graded stands with the Ambiguous ones."""
-    return 1 if passage.verdict is None else passage.verdict.rank, 0.5 if passage.score is None else passage.score
+    verdict = passage.verdict or Verdict.AMBIGUOUS
+    return verdict.rank, 0.5 if passage.score is None else passage.score
 
 
 def _break_after(left_out: str) -> str:
@@ -221,7 +224,8 @@ STEP_NUMBER = re.compile(r"(?:step\s)(\d{1,3})\b|\(?(\d{1,3})(?:[.)]\s|[、．�
 _FIELD = re.compile(r"[*_]{0,2}\w[\w'’/()%&-]{0,30}(?: [\w'’/()%&-]{1,30}){0,3}[*_]{0,2}(?::[*_]{0,2}(?:\s|$)|：)")
 _COLUMN = re.compile(r"[^\s.!?:] {2,}+(?=\S)")
 _CLOSED = (*".!?:。！？：؟।", '."', ".”", ".)")
-_PLAIN_HEADING = 7
+PLAIN_HEADING = 7
+"""The depth of a heading without marks, which is below those of Markdown."""
 
 
 def split_into_strips(text: str) -> list[Span]:
@@ -250,7 +254,8 @@ def lay_out(text: str) -> list[Strip]:
     at = 0
     while at < len(lines):
         kind, stop, depth = _read_element(lines, at)
-        start, end, opens = lines[at].start, lines[stop - 1].end, lines[at].opens
+        start, end = lines[at].start, lines[stop - 1].end
+        opens = lines[at].opens
         if kind is Kind.SENTENCE or (end - start > LONGEST_SENTENCE and kind in (Kind.ITEM, Kind.FIELD, Kind.HEADING)):
             sentences = sentence_spans(text, start, end)
             strips += [Strip(a, b, Kind.SENTENCE, opens=opens and a == start) for a, b in sentences]
@@ -265,7 +270,8 @@ def _read_lines(text: str) -> Iterator[_Line]:
     for match in _LINE.finditer(text):
         start, end = trimmed(text, *match.span(1))
         if start < end:
-            yield _Line(start, end, text[start:end], len(text[match.start() : start].expandtabs(4)), opens)
+            indent = len(text[match.start() : start].expandtabs(4))
+            yield _Line(start, end, body=text[start:end], indent=indent, opens=opens)
         opens = start == end
 
 
@@ -277,7 +283,8 @@ def _read_element(lines: list[_Line], at: int) -> tuple[Kind, int, int]:
         return next((i for i in range(at + 1, len(lines)) if not goes_on(i)), len(lines))
 
     if fence := _FENCE.match(line.body):
-        return Kind.CODE, min(run(lambda i: not lines[i].body.startswith(fence[0])) + 1, len(lines)), 0
+        closing = run(lambda i: not lines[i].body.startswith(fence[0]))
+        return Kind.CODE, min(closing + 1, len(lines)), 0
     if _is_indented_code(lines, at):
         return Kind.CODE, run(lambda i: lines[i].indent >= line.indent), 0
     if hashes := _HASHES.match(line.body):
@@ -299,12 +306,13 @@ def _read_element(lines: list[_Line], at: int) -> tuple[Kind, int, int]:
         several = len(list(sentence_spans(line.body, 0, len(line.body)))) > 1
         return Kind.SENTENCE if several else Kind.FIELD, stop, 0
     if _is_plain_heading(lines, at):
-        return Kind.HEADING, at + 1, _PLAIN_HEADING
+        return Kind.HEADING, at + 1, PLAIN_HEADING
     return Kind.SENTENCE, run(lambda i: not _starts_element(lines, i)), 0
 
 
 def _starts_element(lines: list[_Line], at: int) -> bool:
-    line, closed = lines[at], lines[at - 1].body.endswith(_CLOSED)
+    line = lines[at]
+    closed = lines[at - 1].body.endswith(_CLOSED)
     if line.opens or _FENCE.match(line.body) or _HASHES.match(line.body) or _BULLET.match(line.body):
         return True
     if number := STEP_NUMBER.match(line.body):
@@ -316,7 +324,8 @@ def _starts_element(lines: list[_Line], at: int) -> bool:
 
 def _wraps(lines: list[_Line], at: int, indent: int) -> bool:
     """Whether a line carries on the item or field above it."""
-    line, above = lines[at], lines[at - 1].body
+    line = lines[at]
+    above = lines[at - 1].body
     if _starts_element(lines, at) or STEP_NUMBER.match(line.body):
         return False
     unfinished = above.endswith(",") or (len(above) > 55 and not above.endswith(_CLOSED))
@@ -348,6 +357,7 @@ def _is_indented_code(lines: list[_Line], at: int) -> bool:
 
 
 def _cells(body: str) -> tuple[str, int] | None:
+    """What the rows of one table have in common: the mark between cells, and for CSV its count."""
     if len(body) > LONGEST_SENTENCE:
         return None
     for mark in "|\t":
@@ -366,9 +376,8 @@ def _is_row(lines: list[_Line], at: int) -> bool:
     if body[0] == body[-1] == "|" or (body[0] == "+" and RULER.fullmatch(body)):
         return True
     cells = _cells(body)
-    return cells is not None and any(
-        0 <= i < len(lines) and not lines[max(i, at)].opens and _cells(lines[i].body) == cells for i in (at - 1, at + 1)
-    )
+    adjoining = (i for i in (at - 1, at + 1) if 0 <= i < len(lines) and not lines[max(i, at)].opens)
+    return cells is not None and any(_cells(lines[i].body) == cells for i in adjoining)
 
 
 def _is_plain_heading(lines: list[_Line], at: int) -> bool:

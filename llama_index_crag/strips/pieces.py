@@ -27,7 +27,8 @@ def pieces_of(passage: Passage) -> list[Piece]:
             runs[-1] = range(runs[-1].start, block.stop)
         else:
             runs.append(block)
-    needs, pieces = needs_of(passage), []
+    needs = needs_of(passage)
+    pieces = []
     for run in runs:
         start, end = passage.extent(run)
         around = strips_touched(passage, [(start - _SURROUNDINGS, end + _SURROUNDINGS)])

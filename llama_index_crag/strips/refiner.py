@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from llama_index.core.utils import get_tokenizer
+from pydantic import PositiveInt
 
+from llama_index_crag.runtime.options import checked
 from llama_index_crag.strips.context import blocks_of, continuations, introduced_by, needs_of, with_needs
 from llama_index_crag.strips.passage import (
     GAP,
@@ -27,6 +29,7 @@ from llama_index_crag.verdict import Verdict
 
 _KEEP = 0.5
 _ANSWER = 2.0
+"""The worth of a strip in which the grader saw the answer, which is above any score."""
 _SURROUNDINGS = 300
 """Characters on each side of a chosen block. Each block that comes within them is kept too."""
 _SHORT_RETRIEVAL = 2000
@@ -42,15 +45,14 @@ _EXCERPT_PIECE = re.compile(r".{1,4000}\Z|.{2000,4000}\n|.{2000,4000}\. |.{2000,
 _Scorer = Callable[[Sequence[Passage]], list[list[float]]]
 
 
+@checked
 @dataclass(frozen=True)
 class Refiner:
     """How graded passages are trimmed before the generator gets them.
 
-    What is kept is verbatim and in its original order, and `[…]` marks each place where text was left out. Text that is
-    cut is lost for good, while a needless paragraph costs only a few tokens, so in doubt text is kept.
-
-    A grader scores *strips*, such as sentences and table rows. What is kept or left out is normally a whole *block* of
-    strips, such as a paragraph.
+    What is kept is verbatim and in its original order, and `[…]` marks each place where text was left out. A kept
+    strip brings what it would be misread without, such as its heading, a table's header or the exception that follows
+    it. Those rules read English. An ungraded passage stays whole, and so do the passages of a broad request.
 
     Args:
         trim: Whether to trim. False keeps every passage whole.
@@ -59,50 +61,6 @@ class Refiner:
         unit: `"section"` drops only what is surely irrelevant. `"block"` keeps only the best paragraphs, lists and
             tables with the text around them, and `"sentence"` only the best strips. Each passes on less text than the
             one before, and loses a part of the answer more often. Search results are trimmed by block at least.
-
-    **Blocks.** A paragraph with the heading above it is a block, and so are the turns of a transcript. Such a block is
-    cut into runs of at least 400 characters if it has more than 1,600. Only `max_tokens` ever cuts these blocks:
-
-    - A list or a table with the sentence that introduces it, CSV and JSON, so that a count sees every row.
-    - Code, and a formula with its introduction and its "where" clause.
-    - A whole node that quotes a mail or several lines with `>`, or that starts inside a code fence.
-
-    **By default a block is dropped** only if it scores below 0.07 throughout, and none of this holds:
-
-    - Its passage is the retriever's first, has up to 1,000 characters, or was not read in full by a model.
-    - It stands under the same heading as a good strip, or shares a rare number or name with one, as "clause 6.2" does.
-    - The steps below keep it.
-
-    **What `unit="block"` keeps.** `unit="sentence"` skips steps 2 to 4.
-
-    1. The strips that the grader picked or scored 0.5 or more, and those in which it saw the answer. The best passage,
-       and each Correct one, gives at least one strip. An ungraded passage stays whole.
-    2. The blocks of those strips, and every block that comes within 300 characters of them. At the edge of a node, that
-       includes the nearest block of the neighbouring node, if that was retrieved too.
-    3. The whole of a passage of up to 1,000 characters that gives a strip. If all passages together have at most 2,000
-       characters, each is kept whole that gives a strip, is not Incorrect, or shares a document with one that gives a
-       strip.
-    4. The rest of a list or table that lies in other retrieved nodes. That covers one that goes on at the start of
-       another node, a table that was cut off from its caption, tables with the same header, and nodes of one row with
-       the same keys or number of cells. A list does not go on into a node that is known to come from another document.
-    5. The strips without which a kept one would be misread, as the table shows.
-
-    | A kept strip that is | brings with it |
-    |---|---|
-    | a table row | the table's header and introduction |
-    | a bullet item | the list's introduction, and its parent item |
-    | an introduction or a question | its list or its answer |
-    | a heading or a table's header | the text below it, unless a part of that scores as high |
-    | under a heading | that heading, and those above it |
-    | a rule | the exception that follows ("However", "Unless", "Note:"), and the other way round |
-    | opened by a pronoun | the strip before it; for "he" or "she", also the nearest name within four strips |
-
-    These rules read English, and a few opening words in other languages. An exception that lies further away than the
-    next strip is kept only if it scores well itself. A passage of which only headings remain is dropped, unless it is
-    Correct or the only evidence.
-
-    For a broad request, such as "Compare A with B", passages stay whole. The harder units drop an Incorrect passage
-    if it mentions none of the subjects and continues no kept list or table.
 
     Examples:
         >>> from llama_index_crag import Verdict
@@ -116,19 +74,8 @@ class Refiner:
     """
 
     trim: bool = True
-    max_tokens: int | None = None
+    max_tokens: PositiveInt | None = None
     unit: Literal["section", "block", "sentence"] = "section"
-
-    def __post_init__(self) -> None:
-        if self.unit not in ("section", "block", "sentence"):
-            raise ValueError(f"unit is 'section', 'block' or 'sentence'; got {self.unit!r}.")
-        if not isinstance(self.trim, bool):
-            raise TypeError(f"trim is True or False; got {self.trim!r}.")
-        if self.max_tokens is not None:
-            if isinstance(self.max_tokens, bool) or not isinstance(self.max_tokens, int):
-                raise TypeError(f"max_tokens is a whole number, or None for no limit; got {self.max_tokens!r}.")
-            if self.max_tokens < 1:
-                raise ValueError(f"max_tokens is at least 1, or None for no limit; got {self.max_tokens}.")
 
     def choose(
         self, passages: Sequence[Passage], score: _Scorer, *, lightly: bool = False, subjects: Sequence[str] = ()
@@ -148,17 +95,9 @@ class Refiner:
         if not self.trim or not graded:
             return kept
         best = max(graded, key=lambda i: rank_passage(passages[i]))
-        if lightly and self.unit == "section":
-            return kept
         if lightly:
-            wanted = {word for subject in subjects for word in content_words(subject)}
-            for i in graded:
-                if i != best and _is_beside_the_point(passages[i], wanted):
-                    kept[i] = Kept()
-            staying = {i: range(len(passages[i].strips) if kept[i].spans else 0) for i in graded}
-            for i in continuations(passages, staying):
-                kept[i] = Kept(((0, len(passages[i].text)),))
-            return kept
+            dropped = set() if self.unit == "section" else _off_subject(passages, graded, best, subjects)
+            return [Kept() if i in dropped else whole for i, whole in enumerate(kept)]
         scores = _gather_scores({i: passages[i] for i in graded if not _is_picked(passages[i])}, score)
         worth = {i: _strip_worth(passages[i], scores.get(i)) for i in graded}
         chosen = {
@@ -179,11 +118,7 @@ class Refiner:
     def fit(self, passages: Sequence[Passage], kept: Sequence[Kept]) -> list[Kept]:
         """Return `kept` without its least valuable strips, so that the recomposed texts have at most `max_tokens`.
 
-        Strips that are kept only for standing near better ones go first. The others go in order of their passage's
-        verdict, then its score, and then their own score. Earlier passages win ties.
-
-        A strip stays only together with the strips that it needs. The one exception is the best strip, which is kept
-        alone if need be, and cut at a word. If there is no room for one character and the `[…]` marks, nothing is kept.
+        The best strip is kept alone if need be, and cut at a word. If even that finds no room, nothing is kept.
 
         Args:
             passages: The passages that were given to `choose`.
@@ -197,9 +132,7 @@ class Refiner:
 def score_by_overlap(question: str, passages: Sequence[Passage]) -> list[list[float]]:
     """Score each strip of each passage from 0 to 1, by the words that it shares with the question.
 
-    This needs no model, and is the default of `Grader.score_strips`. A strip that scores 0.5 or more is kept. A Correct
-    or Ambiguous passage that shares few words with the question stays whole, because words then cannot show where the
-    answer is. An Incorrect passage supplies only the strips that hold 60% of the question's words.
+    This needs no model, and is the default of `Grader.score_strips`. A strip that scores 0.5 or more is kept.
 
     Args:
         question: The user's question.
@@ -247,6 +180,14 @@ def _is_picked(passage: Passage) -> bool:
     return bool(passage.picks) or (passage.picks is not None and passage.verdict is Verdict.INCORRECT)
 
 
+def _off_subject(passages: Sequence[Passage], graded: Sequence[int], best: int, subjects: Sequence[str]) -> set[int]:
+    """The Incorrect passages, but for the best, that mention no subject and continue no other's list or table."""
+    wanted = {word for subject in subjects for word in content_words(subject)}
+    dropped = {i for i in graded if i != best and _is_beside_the_point(passages[i], wanted)}
+    staying = {i: range(0 if i in dropped else len(passages[i].strips)) for i in graded}
+    return dropped - continuations(passages, staying).keys()
+
+
 def _is_beside_the_point(passage: Passage, wanted: set[str]) -> bool:
     if passage.verdict is not Verdict.INCORRECT or passage.picks or not wanted:
         return False
@@ -255,10 +196,12 @@ def _is_beside_the_point(passage: Passage, wanted: set[str]) -> bool:
 
 def _gather_scores(passages: Mapping[int, Passage], score: _Scorer) -> dict[int, list[float]]:
     """The strip scores that came with the grades, and for the other passages those from one call of `score`."""
-    known = {i: list(row) for i, p in passages.items() if len(row := p.strip_scores or ()) == len(p.strips)}
+    given = {i: list(passage.strip_scores or ()) for i, passage in passages.items()}
+    known = {i: row for i, row in given.items() if len(row) == len(passages[i].strips)}
     unscored = {i: passage for i, passage in passages.items() if i not in known}
     rows = score(list(unscored.values())) if unscored else []
-    got, expected = [len(row) for row in rows], [len(passage.strips) for passage in unscored.values()]
+    got = [len(row) for row in rows]
+    expected = [len(passage.strips) for passage in unscored.values()]
     if got != expected:
         raise ValueError(f"score_strips must give one score for each strip of each passage: {expected}; got {got}.")
     return known | dict(zip(unscored, rows, strict=True))
@@ -297,7 +240,8 @@ def _as_blocks(
     """By passage: the chosen strips as whole blocks, and the strips that are kept for standing around those."""
     is_short = is_short_retrieval(passages)
     documents = {passages[at].origin.document for at, strips in chosen.items() if strips} - {""}
-    whole, around = {}, {}
+    whole = {}
+    around = {}
     for at, strips in chosen.items():
         passage = passages[at]
         blocks = blocks_of(passage) if strips else []
@@ -338,8 +282,9 @@ def _score_overlap(asked: frozenset[str], passage: Passage) -> list[float]:
     counts = Counter(word for words in shared for word in words)
     # A word of the title or of the opening strip names the subject: it does not show where the answer is.
     subject = asked.intersection(content_words(passage.title)).union(*shared[:1])
-    unplaced = counts.keys() <= subject and len(counts) < _WELL_MATCHED * len(asked) + 1 and asked - counts.keys()
-    if not counts or len(counts) < _TELLING * len(asked) or unplaced:
+    lacks_much = len(counts) < min(len(asked), _WELL_MATCHED * len(asked) + 1)
+    names_only_subject = counts.keys() <= subject and lacks_much
+    if not counts or len(counts) < _TELLING * len(asked) or names_only_subject:
         return [0.5 + share / 2 for share in shares]
     weights = [sum(counts[word] ** -0.5 for word in sorted(words)) for words in shared]
     enough = _NEAR_BEST * max(weights)
@@ -418,8 +363,10 @@ def _fill_budget(passages: Sequence[Passage], ranked: list[tuple[int, int]], bud
     groups: list[_Group] = []
     misses = 0
     for at, strip in ranked:
-        passage, old = passages[at], have[at]
-        if not (new := {i for i in with_needs([strip], needs[at], old) if (at, i) in offered}):
+        passage = passages[at]
+        old = have[at]
+        new = {i for i in with_needs([strip], needs[at], old) if (at, i) in offered}
+        if not new:
             continue
         if groups and all(passage.layout[i].kind is Kind.HEADING for i in new):
             continue
@@ -429,7 +376,9 @@ def _fill_budget(passages: Sequence[Passage], ranked: list[tuple[int, int]], bud
             budget -= cost
             old |= new
             groups.append((at, new))
-        elif (misses := misses + 1) == _MISSES:
+        else:
+            misses += 1
+        if misses == _MISSES:
             break
     return groups
 
@@ -446,7 +395,8 @@ def _new_gaps(old: set[int], new: set[int], strips: int) -> int:
 
 def _cut_to_fit(passage: Passage, strip: int, budget: int) -> tuple[Span, ...]:
     """The longest start of a strip that fits, ending with a word if one fits. Empty if gap marks leave no room."""
-    text, (start, end) = passage.text, passage.strips[strip]
+    text = passage.text
+    start, end = passage.strips[strip]
 
     def size(stop: int) -> int:
         return count_tokens(recompose(text, [(start, stop)]))

@@ -78,7 +78,9 @@ def without_thinking(reply: str) -> str:
 
 
 def _as_seen(found: re.Match[str]) -> str:
-    char, at, text = found[0], found.start(), found.string
+    char = found[0]
+    text = found.string
+    at = found.start()
     before = text[at - 1] if at else " "
     if char in _JOINERS:
         return char if _can_join(before) else ""

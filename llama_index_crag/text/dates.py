@@ -44,7 +44,7 @@ def read_date(value: object, day_first: bool | None = None) -> Dated | None:
             return _period(value, value, value.isoformat())
         if isinstance(value, Real) and not isinstance(value, bool):
             return _read_number(float(value))
-        if isinstance(value, str) and len(value := value.strip()) <= _MAX_LENGTH:
+        if isinstance(value, str) and len(value.strip()) <= _MAX_LENGTH:
             return _read_text(" ".join(value.upper().split()), day_first)
     return None
 
@@ -73,10 +73,13 @@ def _read_text(text: str, day_first: bool | None) -> Dated | None:
         return read_date(date.fromisoformat(text))
     text = _YEAR_FIRST.sub(lambda found: "-".join(filter(None, found.groups())), text)
     text = _NOISE.sub(" ", text).replace("A.M", "AM").replace("P.M", "PM")
-    has_year_first = re.match(r"\D*\d{4}", text)
-    orders = [False] if has_year_first else [False, True] if day_first is None else [day_first]
+    if re.match(r"\D*\d{4}", text):  # After a year comes the month.
+        day_first = False
+    orders = [False, True] if day_first is None else [day_first]
     first, *others = sorted({_parse(text, order) for order in orders}, key=lambda dated: dated.earliest)
-    return Dated(first.earliest, others[0].latest, f"{first.shown} or {others[0].shown}", True) if others else first
+    if not others:
+        return first
+    return Dated(first.earliest, others[0].latest, f"{first.shown} or {others[0].shown}", ambiguous=True)
 
 
 def _parse(text: str, day_first: bool = False) -> Dated:
@@ -88,7 +91,10 @@ def _parse(text: str, day_first: bool = False) -> Dated:
         raise ValueError("The text gives no year.")
     if first == last:
         return _moment(first)
-    return _period(first, last, first.isoformat()[: 10 if is_one_day else 7 if first.month == last.month else 4])
+    if is_one_day:
+        return _period(first, last, first.date().isoformat())
+    shape = "YYYY-MM" if first.month == last.month else "YYYY"
+    return _period(first, last, first.isoformat()[: len(shape)])
 
 
 class _FixedPivot(parser.parserinfo):

@@ -60,14 +60,17 @@ def implied_numbers(text: str) -> set[float]:
 def _read_digits(found: re.Match[str], before: str) -> Number:
     digits = re.sub(r"[,\u00a0\u202f](?=\d{3}(?!\d))", "", found["digits"]).replace(",", ".")
     suffix = (found["scale"] or "").lower()
-    scale, bare, decimals = (_SCALES | _SHORT).get(suffix, 1), float(digits), len(digits.partition(".")[2])
+    scale = (_SCALES | _SHORT).get(suffix, 1)
+    bare = float(digits)
+    decimals = len(digits.partition(".")[2])
     value = round(bare * scale, 9 if scale == 1 else 3)
     readings = [value]
     if suffix in _SHORT:
         readings.append(bare)
     if "p" in (found["clock"] or "").lower():
         readings.insert(0, bare % 12 + 12)
-    if len(digits) == 2 and not decimals and (century := _YEAR_RANGE.search(before)):
+    century = _YEAR_RANGE.search(before)
+    if century and len(digits) == 2 and not decimals:  # As in "1994-98".
         readings.insert(0, float(century[1] + digits))
     slack = scale / 10**decimals / 2 if decimals or suffix in _SCALES or suffix in _SHORT else 0
     if _HEDGE.search(before) and not (scale == 1 and YEAR.fullmatch(found["digits"])):
@@ -83,7 +86,8 @@ def _read_words(words: str) -> float:
         elif _SCALES[word] <= 100:
             group = (group or 1) * _SCALES[word]
         else:
-            total, group = total + (group or 1) * _SCALES[word], 0
+            total += (group or 1) * _SCALES[word]
+            group = 0
     return total + group
 
 
@@ -114,7 +118,8 @@ def dates_in(text: str) -> Iterator[Date]:
             a, b, c = map(int, re.findall(r"\d+", figures))
             readings = [(a, b, c)] if found["iso"] else [(c, b, a), (c, a, b)]
         else:
-            year, day = int(found["year"] or 0), int(found["before"] or found["after"] or 0)
+            year = int(found["year"] or 0)
+            day = int(found["before"] or found["after"] or 0)
             readings = [(year, _STEMS.index(found["month"][:3].lower()) + 1, day)] if year or day else []
         if readings := [reading for reading in readings if 1 <= reading[1] <= len(MONTHS)]:
             yield Date(*found.span(), tuple(readings))

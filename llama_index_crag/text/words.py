@@ -143,13 +143,16 @@ def _inline_steps(prose: str) -> Span:
     first = last = count = 0
     for step in _STEP.finditer(prose):
         if int(step[1]) == count + 1:
-            first, last, count = first or step.start(), step.end(), count + 1
+            first = first or step.start()
+            last = step.end()
+            count += 1
     return (first, last) if count > 1 else (0, 0)
 
 
 def _ends_sentence(prose: str, stop: re.Match[str], begin: int, uncased: bool) -> bool:
     at = stop.start()
-    following = match[1] if (match := _NEXT.match(prose, stop.end())) else ""
+    after = _NEXT.match(prose, stop.end())
+    following = after[1] if after else ""
     if following[:1] in ",;)":
         return False
     lower = following[0].islower() and following.islower() and not uncased
@@ -158,7 +161,8 @@ def _ends_sentence(prose: str, stop: re.Match[str], begin: int, uncased: bool) -
     before = prose[max(begin, at - 12) : at]
     if not before or before[-1].isspace():
         return following != "." and bool(before.strip(". "))
-    word = match[0].lower() if (match := _LAST_WORD.search(before)) else ""
+    last = _LAST_WORD.search(before)
+    word = last[0].lower() if last else ""
     if _BEFORE_NAME.fullmatch(word) and not (word in ("ms", "v") and _OPENER.match(following)):
         return False
     if _BEFORE_NUMBER.fullmatch(word) and following[0].isdigit():
