@@ -67,7 +67,8 @@ def run_calibrate(args: Namespace) -> None:
     if args.max_escalated and not isinstance(grader, CascadeGrader):
         raise CragError("--max-escalated bounds a cascade's calls to its LLM. Name an LLM, and pass --grader cascade.")
     bounds = {name: getattr(args, name) for name in BOUNDS}
-    result = calibrate(cases, grader=grader, keep=default_keep(grader), show_progress=sys.stderr.isatty(), **bounds)
+    keep = default_keep(grader)
+    result = calibrate(cases, grader=grader, folder=args.folder, keep=keep, show_progress=sys.stderr.isatty(), **bounds)
     result.save(args.out)
     if args.json:
         terminal.show_json({**result.to_dict(), "summary": result.summary(), "path": str(args.out)})

@@ -1,4 +1,7 @@
+import io
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -40,6 +43,21 @@ def test_a_calibration_is_saved_and_used_by_ask(crag, cases, tmp_path):
     other = crag("ask", "meals", QUESTION, "--calibration", out, "--grader", "lexical")
     assert other.status == 1
     assert "do not hold for LexicalGrader" in other.err
+
+
+def test_a_calibration_records_where_its_cases_were(crag, tmp_path, monkeypatch):
+    monkeypatch.setattr("llama_index_crag.tuning.trials.cache_dir", lambda: tmp_path)
+    options = ("--folder", "meals", "--grader", "lexical", "--out", tmp_path / "c.json", "--json")
+    origin = crag("calibrate", "meal-cases.csv", *options).json["cases"]
+    assert (Path(origin["file"]), Path(origin["folder"])) == (Path.cwd() / "meal-cases.csv", Path.cwd() / "meals")
+
+
+def test_a_chat_says_once_that_its_calibration_has_lapsed(crag, tmp_path, monkeypatch):
+    lapsed = shutil.copy(Path(__file__).parents[1] / "samples/2026-12/calibration-small.json", tmp_path)
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"{QUESTION}\n" * 2))
+    run = crag("chat", "meals", "--calibration", lapsed)
+    assert (run.status, run.out.count("Verdict:"), run.err.count("no longer hold")) == (0, 2, 1)
+    assert "crag calibrate CASES --grader light" in run.err
 
 
 def test_another_file_is_never_overwritten(crag, cases):
