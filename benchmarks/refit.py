@@ -30,12 +30,12 @@ PULL = 1e-3
 CORRECT = 0.4
 MAX_DISCARDED = 2.2
 """Percent, as a mean over the field suites. The target is 3, and new domains need some room."""
+SHOWN = [column for column in COLUMNS if column not in ("found", "searched", "ms")]
 WITHOUT = {
     "the judge": {"judge": 0.0, "unjudged": 0.0, "judged_no": 0.0},
     "less say on long questions": {"words": 1.0},
     "missing names": {"missing_names": 0.0},
     "rival numbers": {"rival": 0.0},
-    "plainly off topic": {"off_topic": 0.0},
     "on topic is never Incorrect": {"on_topic": 0.0},
     "beyond the models": {"beyond_models": 0.0},
     "the judge's no is never Correct": {"judged_no": 0.0},
@@ -59,9 +59,8 @@ def read_suites(folder, limit):
     return suites
 
 
-def observe(suites):
+def observe(grader, suites):
     """For each case that gets graded, its label and the signals of its nodes."""
-    grader = LocalGrader()
 
     def signals(case):
         grades = grader.grade(case["question"], nodes_of(case["passages"]))
@@ -82,29 +81,37 @@ def scores(weights, cases, answerable):
     return np.array([max(map(weights.score, nodes)) for label, nodes in cases if label == answerable])
 
 
-def fit(observed, left_out=None):
-    """Each class of a suite counts the same, and so does each suite of a hundred cases or more."""
-    suites = [observed[name] for name in (*FIELD, *QUIZ) if name != left_out]
+def fit(suites, *, guarded, features=FEATURES, correct=CORRECT):
+    """Weights for the observed `suites`, and the highest Incorrect threshold that discards little of the `guarded`.
+
+    Each class of a suite counts the same, and so does each suite of a hundred cases or more.
+    """
     labels, cases = zip(*(case for suite in suites for case in suite), strict=True)
     shares = np.array(
         [min(len(suite), 100) / sum(other == label for other, _ in suite) for suite in suites for label, _ in suite]
     )
-    start = Weights({name: 0.1 * (name == "relevance") for name in FEATURES})
+    start = Weights({name: 0.1 * (name == "relevance") for name in features})
     values = fit_weights(cases, labels, shares / shares.sum(), start, PULL).values
 
     def discarded(incorrect):
-        weights = Weights(values, Thresholds(CORRECT, incorrect))
-        return fmean(percent(scores(weights, observed[name], True) < incorrect) for name in FIELD if name != left_out)
+        weights = Weights(values, Thresholds(correct, incorrect))
+        return fmean(percent(scores(weights, suite, True) < incorrect) for suite in guarded)
 
     steps = [step / 200 for step in range(10, 60)]
     passing = bisect_right(steps, MAX_DISCARDED, key=discarded)
-    return Weights(values, Thresholds(CORRECT, steps[max(passing - 1, 0)]))
+    return Weights(values, Thresholds(correct, steps[max(passing - 1, 0)]))
+
+
+def fit_english(observed, left_out=None):
+    field = [observed[name] for name in FIELD if name != left_out]
+    quiz = [observed[name] for name in QUIZ if name != left_out]
+    return fit(field + quiz, guarded=field)
 
 
 def fit_for_each(observed):
     """For each suite, weights and thresholds that never saw it."""
-    on_all = fit(observed)
-    return {name: fit(observed, name) if name in (*FIELD, *QUIZ) else on_all for name in observed}
+    on_all = fit_english(observed)
+    return {name: fit_english(observed, name) if name in (*FIELD, *QUIZ) else on_all for name in observed}
 
 
 def summary(observed):
@@ -130,19 +137,33 @@ def summary(observed):
     }
 
 
+def corrector_with(grader, weights):
+    grader.weights = weights
+    grader.thresholds = weights.scale
+    return corrective(grader=grader)
+
+
+def print_presets(fitted, *, write):
+    """With `write`, they replace the shipped presets of the same names."""
+    presets = {name: {"weights": weights.values, **vars(weights.scale)} for name, weights in fitted.items()}
+    print(json.dumps(presets, indent=2), end="\n\n")
+    if write:
+        path = Path(str(files("llama_index_crag.graders.local") / "weights.json"))
+        shipped = json.loads(path.read_text(encoding="utf-8"))
+        path.write_text(json.dumps(shipped | presets, indent=2) + "\n", encoding="utf-8")
+
+
 def print_corrections(title, suites, weights_by_suite):
     """Whole corrections, as quality.py makes them, with each suite's own weights."""
 
     def row(name):
-        grader = LocalGrader(thresholds=weights_by_suite[name].scale)
-        grader.weights = weights_by_suite[name]
         cases = [{key: value for key, value in case.items() if key != "web"} for case in suites[name]]
-        return figures(cases, list(map(corrective(grader=grader), cases)))
+        return figures(cases, list(map(corrector_with(LocalGrader(), weights_by_suite[name]), cases)))
 
     rows = {name: row(name) for name in suites}
     groups = {"field": FIELD, "quiz": QUIZ, "paraphrases": [f"own {name}" for name in PARAPHRASES]}
     means = {f"mean of {group}": mean_of([rows[name] for name in names]) for group, names in groups.items()}
-    print_table(title, rows | means, [column for column in COLUMNS if column not in ("found", "searched", "ms")])
+    print_table(title, rows | means, SHOWN)
 
 
 def main():
@@ -152,23 +173,19 @@ def main():
     parser.add_argument("--tables", nargs="*", choices=["fitted", "left-out", "rules"], default=["left-out", "rules"])
     args = parser.parse_args()
     suites = read_suites(args.data, args.limit)
-    observed = observe(suites)
+    observed = observe(LocalGrader(), suites)
 
     presets = {}
     for embedder in (True, False):
         for judge in (True, False):
-            absent = ({} if embedder else {"similarity": 0.0, "off_topic": 0.0}) | (
-                {} if judge else WITHOUT["the judge"]
-            )
-            weights = fit(overridden(observed, absent))
-            presets[preset_name(embedder=embedder, judge=judge)] = {"weights": weights.values, **vars(weights.scale)}
-    text = json.dumps(presets, indent=2) + "\n"
-    print(text)
-    if args.write:
-        Path(str(files("llama_index_crag.graders.local") / "weights.json")).write_text(text, encoding="utf-8")
+            absent = {} if embedder else {"similarity": 0.0, "off_topic": 0.0}
+            if not judge:
+                absent |= WITHOUT["the judge"]
+            presets[preset_name(embedder=embedder, judge=judge)] = fit_english(overridden(observed, absent))
+    print_presets(presets, write=args.write)
 
     if "fitted" in args.tables:
-        print_corrections("fitted", suites, dict.fromkeys(suites, fit(observed)))
+        print_corrections("fitted", suites, dict.fromkeys(suites, fit_english(observed)))
     if "left-out" in args.tables:
         print_corrections("left out", suites, fit_for_each(observed))
     if "rules" in args.tables:

@@ -39,8 +39,10 @@ SEEN = "image_seen"
 AT_ONCE = 4
 """Sets of nodes, or LLM calls, in flight during a batch."""
 
-RULES = 1
-"""Part of every grader's version. Raise it when a built-in grader's scores change though its settings do not."""
+RULES = 2
+"""Part of `LocalGrader`'s version. Raise it when its scores change though its settings do not: calibrations lapse."""
+_VERSION_FORMAT = 1
+"""Part of every grader's version, so raising it would orphan all calibrations and cached grades."""
 _TAGS = {
     "CachedGrader": "llama_index_crag.graders.cached",
     "CalibratedGrader": "llama_index_crag.graders.calibrated",
@@ -143,7 +145,7 @@ class Grader(ABC):
         tag = kind.__module__
         if tag.startswith("llama_index_crag."):
             tag = _TAGS.get(kind.__name__, tag)
-        return f"{kind.__name__}-{digest(tag, RULES, self.thresholds, self._version_parts())}"
+        return f"{kind.__name__}-{digest(tag, _VERSION_FORMAT, self.thresholds, self._version_parts())}"
 
     @version.setter
     def version(self, version: str) -> None:

@@ -23,7 +23,7 @@ from llama_index_crag.encoder.spec import (
     Provider,
 )
 from llama_index_crag.errors import ModelError
-from llama_index_crag.graders.base import AT_ONCE, DOUBTED, Grade, Grader, Pair, ask_each, graders_within
+from llama_index_crag.graders.base import AT_ONCE, DOUBTED, RULES, Grade, Grader, Pair, ask_each, graders_within
 from llama_index_crag.graders.echo import is_echo
 from llama_index_crag.graders.local.makeshift import MOST_CHARACTERS, leave_unread, step_down, unread_grade
 from llama_index_crag.graders.local.score import (
@@ -207,7 +207,8 @@ class LocalGrader(Grader):
         )
 
     def _version_parts(self) -> object:
-        return [model.fingerprint for model in load_models(*self.models)], dict(self.weights.values)
+        fingerprints = [model.fingerprint for model in load_models(*self.models)]
+        return fingerprints, dict(self.weights.values), RULES
 
     def __repr__(self) -> str:
         judge = self.judge and self.judge.source
@@ -275,6 +276,7 @@ class _Reading:
 
     @cached_property
     def _echoes(self) -> set[int]:
+        """Nodes with only the question's words. The models would rank them first, and so not judge the others."""
         return {i for i, passage in enumerate(self._passages) if is_echo(self._question, passage.text)}
 
     @cached_property
@@ -335,15 +337,18 @@ class _Reading:
         for i, passage in enumerate(passages):
             # Word overlap decided what went unread, and says as little of such a node as the models do.
             is_kept_whole = any(found[i]["beyond_models"] and found[i].get("partly_unread") for found in clues)
-            if is_kept_whole:
+            if is_kept_whole or i in self._echoes:
                 worth[i] = [max(score, 0.5) for score in worth[i]]
             if findings := [part[i] for part in by_part if i in part]:
                 best = max(findings, key=lambda found: found.score)
                 grade = _grade_of(best, passage, weights, other_part_missing=len(by_part) > 1 and any(unanswered))
-            elif self._cuts[i].windows and i not in self._echoes:
+            elif i in self._echoes:  # Not Incorrect, since "Dahl: sesame" answers in the question's words.
+                has_ambiguous_band = weights.scale.incorrect < weights.scale.correct
+                grade = Grade(weights.scale.incorrect if has_ambiguous_band else 0.0, "only repeats the question")
+            elif self._cuts[i].windows:
                 grade = unread_grade(weights.scale, passage.text, is_kept=is_kept_whole)
             else:
-                grade = Grade(0.0, "only repeats the question" if i in self._echoes else "no words")
+                grade = Grade(0.0, "no words")
             grades.append(replace(grade, strip_scores=tuple(worth[i])))
         return grades
 

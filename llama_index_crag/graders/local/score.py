@@ -1,6 +1,6 @@
 """From the models' signals to the scores of nodes and strips, with rules for what the models overlook.
 
-This is the one place where the signals are weighed. `benchmarks/refit.py` fits the weights.
+This is the one place where the signals are weighed. `benchmarks/refit*.py` fit the weights.
 """
 
 import json
@@ -64,15 +64,15 @@ class Weights:
         }
 
     def score(self, signals: Signals) -> float:
-        """The logistic function of the weighted features, moved into another verdict's band where a rule says so."""
+        """The logistic function of the weighted features, moved into the Ambiguous band where a rule says so."""
         terms = self.features(signals)
         chance = probability(sum(weight * terms[name] for name, weight in self.values.items()))
         verdict = self.scale.verdict(chance)
         low, high = self.scale.incorrect, self.scale.correct
-        # A moved score still rises with the chance, so that confidence keeps ranking such nodes.
         is_in_doubt = signals["beyond_models"] or signals.get("partly_unread")
-        if signals["off_topic"] and not is_in_doubt:
-            return low * chance
+        # A moved score still rises with the chance, so that confidence keeps ranking such nodes.
+        if verdict is Verdict.INCORRECT and signals["off_topic"] and not is_in_doubt:
+            return low * chance  # Below the band in which a cascade would ask.
         if verdict is Verdict.CORRECT and any(signals[name] for name in _NEVER_CORRECT):
             just_below = high - 0.2 * (1 - chance) * high
             return nearest_with_verdict(just_below, Verdict.AMBIGUOUS, self.scale) if low < high else low * chance

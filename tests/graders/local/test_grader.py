@@ -105,6 +105,7 @@ PRICES = "| Room | Beds | Price |\n|---|---|---|\n| Attic | 1 | 60 |\n| Garden |
             ["It starts on 1 May.", LONG_AND_UNRELATED, "Signed 2/4/25."],
             ["May", "2/4/25"],
         ),
+        ("Does the dahl contain sesame?", ["Dahl: sesame", LONG_AND_UNRELATED], ["Dahl: sesame"]),
         ("Who owns the budget?", [node("---", title="Budget", owner="Ida Berg")], ["Ida Berg"]),
         ("When is the audit?", ["The audit is on 12 June.", "Scratch that, they moved it to the 19th."], ["19th"]),
         ("List every deadline", ["The form is due on 3 May."], ["3 May"]),
@@ -123,7 +124,9 @@ def test_records_metadata_and_odd_requests_keep_their_evidence(question, given, 
 def test_a_heading_in_a_node_of_its_own_is_read_above_the_next():
     heading, body = nodes("## Dress code", "Anything clean is fine, but no open toes.")
     body.node.relationships[NodeRelationship.PREVIOUS] = heading.node.as_related_node_info()
-    assert shown(corrected("What is the dress code?", body, heading, refiner=BY_BLOCK)) == body.text
+    (alone,) = GRADER.grade("What is the dress code?", [body])
+    correction = corrected("What is the dress code?", body, heading, refiner=BY_BLOCK)
+    assert correction.grades[0].score > alone.score and body.text in shown(correction)
 
 
 def test_a_case_and_a_cache_keep_track_of_what_the_generator_sees():
@@ -271,6 +274,12 @@ def test_a_node_on_topic_is_ambiguous_however_the_judge_doubts_it():
     assert GRADER.thresholds.verdict(GRADER.weights.score({**grade.signals, "judge": -20.0})) is Verdict.AMBIGUOUS
 
 
+def test_no_rule_makes_a_node_incorrect_that_the_judge_believes_in():
+    (grade,) = GRADER.grade(QUESTION, nodes(DOCUMENTS[3]))
+    assert grade.signals["off_topic"]
+    assert GRADER.weights.score({**grade.signals, "judge": 3.0}) >= GRADER.thresholds.incorrect
+
+
 @pytest.mark.parametrize("cuts", [Thresholds(0.001, 0), Thresholds(0.999, 0), Thresholds(0.999, 0.999)])
 def test_no_reason_contradicts_its_verdict_even_under_a_calibration(cuts):
     fitting = {Verdict.CORRECT: ("the judge finds", "matches"), Verdict.INCORRECT: ("off topic", "nothing in it")}
@@ -310,6 +319,32 @@ def test_another_language_could_not_be_graded(question, text):
     correction = CorrectivePostprocessor().correct(question, nodes(text))
     assert (correction.ungraded, [kept.text for kept in correction.nodes]) == (True, [text])
     assert "LocalGrader.multilingual()" in correction.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "stranger"),
+    [
+        (
+            "Wie lange gilt die Garantie für den Kessel?",
+            "Der Kessel hat drei Jahre Garantie.",
+            "Der Zug fährt um acht.",
+        ),
+        ("水壶的保修期是多久？", "水壶的保修期为三年。", "火车八点出发。"),
+        (QUESTION, "La bouilloire est garantie trois ans.", "Le train part à huit heures."),
+    ],
+)
+def test_the_multilingual_grader_tells_an_answer_from_a_stranger(question, answer, stranger):
+    grader = LocalGrader.multilingual()
+    grades = grader.grade(question, nodes(answer, stranger))
+    assert [grade.score >= grader.thresholds.correct for grade in grades] == [True, False]
+    assert not grader.decides(grades[1])
+
+
+def test_a_german_noun_is_no_missing_name():
+    grader = LocalGrader.multilingual()
+    (grade,) = grader.grade("Wie lange gilt die Garantie?", nodes("Wir haften drei Jahre lang für alle Mängel."))
+    assert grade.signals["missing_names"] == 1
+    assert grade.score == grader.weights.score({**grade.signals, "missing_names": 0})
 
 
 @pytest.mark.parametrize("options", [{"judge": None}, {"embedder": None}, {"judge": None, "embedder": None}], ids=str)
