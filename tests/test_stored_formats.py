@@ -193,6 +193,8 @@ LOCAL_CALIBRATIONS = {
     "2026-12/calibration-small.json": light,
     "2026-12/calibration-multilingual.json": LocalGrader.multilingual,
     "2026-12/calibration-cascade.json": cascade,
+    "calibration-local-2.json": LocalGrader,
+    "calibration-multilingual-2.json": LocalGrader.multilingual,
 }
 """Each with the grader that it has today."""
 
@@ -207,6 +209,7 @@ def assert_is_applied(calibration, stored):
     ("path", "build"), [(sample(name), build) for name, build in LOCAL_CALIBRATIONS.items()], ids=LOCAL_CALIBRATIONS
 )
 def test_a_calibration_of_a_local_grader_lapses_exactly_if_that_has_changed(path, build, tmp_path, caplog):
+    """If loading raises, the grader's version has changed and `RULES` must be raised."""
     copy = Path(shutil.copy(path, tmp_path))
     stored = stored_in(path)
     today = build()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any, Self
 
-from llama_index_crag.encoder.spec import CROSS_ENCODER, EMBEDDER, MULTILINGUAL_CROSS_ENCODER
+from llama_index_crag.encoder.spec import CROSS_ENCODER, EMBEDDER
 from llama_index_crag.graders import CascadeGrader, Grader, LexicalGrader, LLMGrader, LocalGrader, RerankerGrader
 from llama_index_crag.graders.base import RULES, WrappingGrader, settings_of
 from llama_index_crag.graders.cached import uncached
@@ -14,7 +14,6 @@ from llama_index_crag.graders.cached import uncached
 _SUCCESSORS: dict[tuple[str, ...], str] = {
     (CROSS_ENCODER, "deepset/tinyroberta-squad2", EMBEDDER): "local",
     (CROSS_ENCODER,): "light",
-    (MULTILINGUAL_CROSS_ENCODER,): "multilingual",
 }
 """The models of each preset that is gone, and the preset that takes its place."""
 
@@ -27,7 +26,7 @@ class Identity:
     version: str
     models: tuple[str, ...]
     rules: int | None = None
-    """The local grader's `RULES`. It is None without a local grader, and in files of format 1."""
+    """The local grader's `RULES`. It is None without a local grader, and in format 1, which had earlier rules."""
 
     @classmethod
     def of(cls, grader: Grader) -> Self:
@@ -76,11 +75,7 @@ def has_lapsed(saved: Identity, grader: Grader) -> bool:
         return False
     # The file must name the same LLMs and rerankers, and local models beside them.
     other_models = set(given.models) - _local_models_of(grader)
-    if not other_models < set(saved.models):
-        return False
-    # Format 1 has no `rules`, but a preset that still has the saved version has not changed.
-    preset = _name_of_preset(saved.kind, saved.models)
-    return preset is None or _presets()[preset].version != saved.version
+    return other_models < set(saved.models)
 
 
 def with_saved_scales(grader: Grader, version: str) -> Grader:

@@ -90,9 +90,8 @@ def test_the_command_names_the_folder_that_was_searched(tmp_path):
     assert f"crag calibrate CASES --folder {tmp_path} " in summary
 
 
-@pytest.mark.parametrize("format_1", [False, True])
-def test_other_settings_of_an_unchanged_grader_are_an_error(made, format_1, tmp_path):
-    path = saved(made, tmp_path, **({"rules": None} if format_1 else {}))
+def test_other_settings_of_an_unchanged_grader_are_an_error(made, tmp_path):
+    path = saved(made, tmp_path)
     with pytest.raises(CalibrationError, match="do not hold for other settings"):
         load_calibration(path, LocalGrader(judge=None, thresholds=Thresholds(0.9, 0.1)))
 
