@@ -13,23 +13,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from llama_index_crag.encoder.telemetry import switch_off_telemetry as _switch_off_telemetry
-from llama_index_crag.moved import keep_old_import_paths as _keep_old_import_paths
 
 _switch_off_telemetry()
-_keep_old_import_paths()
 
 if TYPE_CHECKING:
     from llama_index_crag.answer.check import CheckAnswer as CheckAnswer
     from llama_index_crag.answer.gap import GAP_RULE as GAP_RULE
     from llama_index_crag.answer.refusal import DEFAULT_REFUSAL as DEFAULT_REFUSAL
     from llama_index_crag.correction.freshness import Freshness as Freshness
+    from llama_index_crag.correction.limits import Limits as Limits
     from llama_index_crag.correction.notes import correction_of as correction_of
     from llama_index_crag.correction.notes import corrections_of as corrections_of
     from llama_index_crag.correction.policy import Policy as Policy
     from llama_index_crag.correction.privacy import Privacy as Privacy
     from llama_index_crag.correction.record import AnswerOutcome as AnswerOutcome
     from llama_index_crag.correction.record import Correction as Correction
-    from llama_index_crag.correction.run import Limits as Limits
     from llama_index_crag.correction.shadow import Shadow as Shadow
     from llama_index_crag.engine import CorrectiveQueryEngine as CorrectiveQueryEngine
     from llama_index_crag.errors import CragError as CragError
@@ -55,7 +53,7 @@ _HOMES = {
     "DEFAULT_REFUSAL": "answer.refusal",
     "Freshness": "correction.freshness",
     "GAP_RULE": "answer.gap",
-    "Limits": "correction.run",
+    "Limits": "correction.limits",
     "NoCorrectionError": "errors",
     "Policy": "correction.policy",
     "Privacy": "correction.privacy",

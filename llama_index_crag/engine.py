@@ -1,6 +1,7 @@
 """Corrective RAG as a query engine."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -16,21 +17,21 @@ from llama_index.core.postprocessor.types import BaseNodePostprocessor
 from llama_index.core.query_engine import RetrieverQueryEngine
 from llama_index.core.response_synthesizers import BaseSynthesizer, get_response_synthesizer
 from llama_index.core.schema import NodeWithScore, QueryBundle
+from pydantic import SkipValidation
 
-from llama_index_crag.answer.check import CheckAnswer, read_check_option
+from llama_index_crag.answer.check import CheckAnswer
 from llama_index_crag.answer.prompts import has_generator, room_in
-from llama_index_crag.answer.refusal import DEFAULT_REFUSAL as DEFAULT_REFUSAL
-from llama_index_crag.answer.respond import Answering, with_streaming
+from llama_index_crag.answer.respond import Answering, ShadowAnswering
+from llama_index_crag.answer.responses import with_streaming
 from llama_index_crag.correction.notes import RetrievedEvidence, corrections_of
 from llama_index_crag.correction.record import Correction
-from llama_index_crag.correction.run import Run
+from llama_index_crag.correction.run import Reader, Run
 from llama_index_crag.correction.shadow import Shadow
-from llama_index_crag.graders import Grader
 from llama_index_crag.monitoring.monitor import Monitoring
 from llama_index_crag.postprocessor import RETRY, CorrectivePostprocessor, Fallback, list_fallbacks
 from llama_index_crag.runtime.calls import AWAITING, BLOCKING, Calls, run_blocking
 from llama_index_crag.runtime.nodes import copy_of
-from llama_index_crag.runtime.options import check_type, parameter_names, reject_unknown
+from llama_index_crag.runtime.options import NotBlank, checked, parameter_names, reject_unknown
 from llama_index_crag.sources import RetrieverSource, Source
 from llama_index_crag.sources.own_index import OwnIndex, can_go_deeper
 from llama_index_crag.verdict import Verdict
@@ -45,44 +46,18 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
     The engine goes wherever LlamaIndex takes a query engine, and `query`, `aquery`, `get_prompts` and `update_prompts`
     work as they do on a stock one. Pass a response to `correction_of` to learn what happened to it.
 
-    A question that is blank, or longer than `Limits(max_question=...)`, raises `ValueError` before retrieval, except in
-    shadow mode. An error of the retriever or of the generator, the LLM that writes the answer, is raised as in any
-    LlamaIndex engine.
+    The prompts are LlamaIndex's, with `GAP_RULE` added. Where the context falls short, the reply opens with a hidden
+    *gap line*. The engine then looks deeper, searches the fallback sources that are left, and answers again. Templates
+    of your own are used as they are, so put `GAP_RULE` into them.
 
-    **The prompts** are LlamaIndex's, with `GAP_RULE` added when the generator is called. Where the context falls short,
-    the reply then opens with a *gap line*, which the user never sees. It says whether the question is answered in part
-    or not at all, and what to search for. Your own templates are used as they are, so put `GAP_RULE` into them. A
-    template that asks for `DEFAULT_REFUSAL` or your `refusal` works too, but cannot say what to search for.
+    With no evidence at all, the generator is not called, and the response holds the refusal. With `output_cls` that is
+    a `PydanticResponse` whose `response` is None and whose `str()` is the refusal.
 
-    With `output_cls` there is no room for a line. The generator is asked to give the refusal in a text field instead,
-    which counts as "not at all". A schema cannot say "in part", and one without a text field can say neither.
+    A stream holds its first words back until it is known whether a gap line opens it. Read `source_nodes` after the
+    first token, and `Correction.outcome` after the last.
 
-    **Looking deeper.** When the verdict is not Correct, and again after a gap line, the engine searches the retriever's
-    own index before any fallback. It reads further down the ranking, searches by keywords and with the gap line's
-    query, and fetches neighbouring chunks. The retriever's filters and ids and the engine's postprocessors apply to
-    every candidate. Any retriever but a plain `VectorIndexRetriever` is only asked again, with the gap line's query.
-
-    **After a gap line** the generator answers again if the index has something promising. If it has not, or there is
-    still a gap, the fallback sources that are left are searched. So there are two answers at most, or three if a
-    fallback finds something. If a later answer fails, or withdraws a partial one, the earlier stands. A generator
-    that replies with the line alone, as small ones do, is asked again without the rule.
-
-    - `Correction.verdict` remains the grader's. After a Correct verdict, the policy's choice for `incorrect` says
-      whether to search, and whether Ambiguous results will do.
-    - The time of `Limits(deadline=...)` starts anew. If an out-of-date node answers, `Freshness.source` is searched
-      first. No fallback is searched for an overview, or for a follow-up without words of its own.
-    - A refusal that stands may be handed over to a person, but it never becomes a clarifying question.
-
-    **With no evidence,** the engine returns the refusal or the policy's message, and does not call the generator. That
-    happens when nothing was retrieved, or when an LLM, a calibration, your own grader or your policy rejects it all.
-    The response has the type that you asked for: a `Response`, a stream of that text or, with `output_cls`, a
-    `PydanticResponse` whose `response` is None and whose `str()` is that text. An empty reply gives the refusal too,
-    with the warning "The generator gave no answer."
-
-    **A stream** holds its tokens back until it is known whether a gap line opens it. That usually lasts a word or two,
-    plus the whole of an opening thinking block. Read `source_nodes` after the first token, since a further search
-    changes them. If a deeper look could run a postprocessor or a retriever of your own, `query` itself waits for the
-    opening, so that your code runs on the caller's thread. `Correction.outcome` is known once the stream has ended.
+    An error of the retriever or of the generator is raised as in any LlamaIndex engine. A question that is blank, or
+    longer than `Limits.max_question`, raises `ValueError`.
 
     Args:
         retriever: Finds the nodes to grade.
@@ -101,39 +76,28 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
 
     Attributes:
         corrector: The `CorrectivePostprocessor` in use. Call its `warmup()` to load the models before the first query.
-
-    Raises:
-        TypeError: If an argument is of the wrong kind, such as an index in place of a retriever.
-        ValueError: If `refusal` is blank, or `node_postprocessors` holds a `CorrectivePostprocessor`, which would
-            correct twice.
     """
 
+    @checked
     def __init__(
         self,
-        retriever: BaseRetriever,
+        retriever: SkipValidation[BaseRetriever],
         response_synthesizer: BaseSynthesizer | None = None,
-        node_postprocessors: list[BaseNodePostprocessor] | None = None,
+        node_postprocessors: SkipValidation[list[BaseNodePostprocessor] | None] = None,
         callback_manager: CallbackManager | None = None,
         *,
         corrector: CorrectivePostprocessor | None = None,
-        refusal: str | None = None,
-        check_answer: bool | CheckAnswer = False,
+        refusal: NotBlank | None = None,
+        check_answer: bool | CheckAnswer | None = False,
         look_deeper: bool = True,
     ) -> None:
         _check_retriever(retriever)
-        _check_corrector(corrector)
-        if not isinstance(response_synthesizer, BaseSynthesizer | None):
-            raise TypeError(
-                f"response_synthesizer= takes a synthesizer, not {type(response_synthesizer).__name__}. "
-                "To give an LLM, use CorrectiveQueryEngine.from_args(retriever, llm)."
-            )
-        if any(isinstance(p, CorrectivePostprocessor) for p in node_postprocessors or ()):
+        if any(isinstance(each, CorrectivePostprocessor) for each in node_postprocessors or ()):
             raise ValueError("This would correct twice: pass the CorrectivePostprocessor as corrector= instead.")
-        check_type("look_deeper=", look_deeper, bool, "True or False")
-        if refusal is not None and not refusal.strip():
-            raise ValueError("refusal= must be the text to give when nothing supports an answer; it is blank.")
         self.corrector = corrector or CorrectivePostprocessor()
-        self._refusal, self._check, self._look_deeper = refusal, read_check_option(check_answer), look_deeper
+        self._refusal = refusal
+        self._check = CheckAnswer() if check_answer is True else check_answer or None
+        self._look_deeper = look_deeper
         synthesizer = response_synthesizer or get_response_synthesizer(callback_manager=callback_manager)
         super().__init__(retriever, synthesizer, node_postprocessors, callback_manager)
 
@@ -156,12 +120,8 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
             **options: The options of the index's retriever, such as `similarity_top_k` and `filters`, and all those of
                 `from_args`, such as `llm`, `streaming`, `refusal`, `check_answer`, `shadow` and `monitor`.
 
-        Returns:
-            The engine.
-
         Raises:
-            TypeError: If `index` is not an index, or an option is unknown. LlamaIndex would ignore a misspelt option.
-            ValueError: In the same cases as `from_args`.
+            TypeError: If an option is unknown. LlamaIndex would ignore a misspelt one.
         """
         ours = parameter_names(cls.from_args) | parameter_names(get_response_synthesizer)
         retriever = _build_retriever(index, options, ours)
@@ -214,14 +174,6 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
                 is written when the answer is over. For a stream, that is when it ends, fails or is dropped.
             **options: The options of LlamaIndex's `get_response_synthesizer`, such as `streaming`, `response_mode`,
                 `text_qa_template` and `output_cls`.
-
-        Returns:
-            The engine.
-
-        Raises:
-            TypeError: If an argument is of the wrong kind, or an option is unknown.
-            ValueError: If `corrector` comes with `fallback`, `grader_llm`, `shadow` or `monitor`; if `refusal` is
-                blank; or if `node_postprocessors` holds a `CorrectivePostprocessor`.
         """
         _check_retriever(retriever)
         _check_options(options, parameter_names(get_response_synthesizer) | parameter_names(cls.from_args))
@@ -234,8 +186,16 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
             llm = resolve_llm(llm, callback_manager=manager) if llm else Settings.llm
             given = {name: value for name, value in options.items() if value is not None}
             response_synthesizer = get_response_synthesizer(llm=llm, callback_manager=manager, **given)
-        parts = (retriever, response_synthesizer, node_postprocessors, manager)
-        return cls(*parts, corrector=corrector, refusal=refusal, check_answer=check_answer, look_deeper=look_deeper)
+        return cls(
+            retriever,
+            response_synthesizer,
+            node_postprocessors,
+            callback_manager=manager,
+            corrector=corrector,
+            refusal=refusal,
+            check_answer=check_answer,
+            look_deeper=look_deeper,
+        )
 
     def with_retriever(self, retriever: BaseRetriever) -> Self:
         """Return a new engine that uses `retriever`, and shares this one's corrector, synthesizer and options.
@@ -245,9 +205,9 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
         """
         if any(s.retry and getattr(s, "retriever", None) is self.retriever for s in self.corrector.parts.sources):
             raise ValueError("This engine's fallback retries its present retriever; build a new one with from_args.")
-        parts = (retriever, self._response_synthesizer, self._node_postprocessors, self.callback_manager)
-        twin = type(self)(*parts, corrector=self.corrector, refusal=self._refusal, check_answer=self._check or False)
-        twin._look_deeper = self._look_deeper
+        _check_retriever(retriever)
+        twin = copy(self)
+        twin._retriever = retriever
         return twin
 
     def retrieve(self, query_bundle: QueryBundle | str) -> list[NodeWithScore]:
@@ -283,9 +243,6 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
             query_bundle: The question.
             nodes: The evidence. With none, the response is the refusal or the policy's message.
             additional_source_nodes: Nodes to list among the answer's sources, which the generator does not see.
-
-        Returns:
-            A response of the same type that `query` gives.
         """
         return run_blocking(self._answer_from(BLOCKING, _bundle(query_bundle), nodes, additional_source_nodes))
 
@@ -306,7 +263,8 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
 
     async def _run_query(self, calls: Calls, query: QueryBundle) -> RESPONSE_TYPE:
         with self.callback_manager.event(CBEventType.QUERY, payload={EventPayload.QUERY_STR: query.query_str}) as event:
-            run = await self.retrieve_and_correct(self.start_run(calls), query)
+            run = self.start_run(calls)
+            await self.retrieve_and_correct(run, query)
             response = await self.respond(run, query)
             event.on_end(payload={EventPayload.RESPONSE: response})
         return response
@@ -314,24 +272,21 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
     # A query's three steps, which the chat engine takes too. They are no part of the supported API.
 
     def start_run(self, calls: Calls) -> Run:
-        run = self.corrector.start_run(calls, self.callback_manager)
-        run.reader = "our engine" if has_generator(self._response_synthesizer) else None
-        return run
+        reader: Reader | None = "our engine" if has_generator(self._response_synthesizer) else None
+        return self.corrector.start_run(calls, reader, self.callback_manager)
 
-    async def retrieve_and_correct(self, begun: Run, query: QueryBundle) -> Run:
-        """The run to answer from. The monitor is told only of a failure, since the answer is still to come."""
+    async def retrieve_and_correct(self, run: Run, query: QueryBundle) -> Correction:
+        """The monitor is told only of a failure, since the answer is still to come."""
         try:
-            if not begun.shadow:
-                begun.parts.limits.check_question(query.query_str)
-            if self._look_deeper and not begun.shadow and not self.corrector.is_overridden:
-                is_stock = type(self) is CorrectiveQueryEngine and not self._node_postprocessors
-                postprocess = None if is_stock else self._postprocess
-                begun.index = OwnIndex(self.retriever, postprocess, query, room_in(self._response_synthesizer))
-                query = await begun.index.question_to_retrieve(begun.calls)
-            nodes = await begun.calls.either(super().retrieve, super().aretrieve, query)
-            return await self.corrector.correct_for_engine(begun, query.query_str, nodes)
+            if not run.shadow:
+                run.parts.limits.check_question(query.query_str)
+            if self._look_deeper and not run.shadow:
+                run.index = self._own_index(query)
+                query = await run.index.question_to_retrieve(run.calls)
+            nodes = await run.calls.either(super().retrieve, super().aretrieve, query)
+            return await self.corrector.correct_run(run, query.query_str, nodes)
         except BaseException as error:
-            self.corrector.reporter.report_failure(begun, query.query_str, error)
+            self.corrector.reporter.report_failure(run, query.query_str, error)
             raise
 
     async def respond(
@@ -350,15 +305,28 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
             answering.synthesizer = with_streaming(answering.synthesizer, streaming)
         return await answering.respond()
 
+    def _own_index(self, query: QueryBundle) -> OwnIndex:
+        # A subclass may have its own way to postprocess, even with no postprocessors.
+        is_plain = type(self) is CorrectiveQueryEngine and not self._node_postprocessors
+        postprocess = None if is_plain else self._postprocess
+        return OwnIndex(self.retriever, postprocess, query, room_in(self._response_synthesizer))
+
     async def _postprocess(self, calls: Calls, nodes: list[NodeWithScore], query: QueryBundle) -> list[NodeWithScore]:
         return await calls.either(self._apply_node_postprocessors, self._async_apply_node_postprocessors, nodes, query)
 
     def _start_answering(self, run: Run, query: QueryBundle) -> Answering:
-        return Answering(run, query, self._response_synthesizer, self._refusal, self._check, self.corrector.reporter)
+        return (ShadowAnswering if run.shadow else Answering)(
+            run=run,
+            query=query,
+            synthesizer=self._response_synthesizer,
+            refusal=self._refusal,
+            check=self._check,
+            reporter=self.corrector.reporter,
+        )
 
     async def _retrieve_evidence(self, calls: Calls, query: QueryBundle) -> list[NodeWithScore]:
-        run = await self.retrieve_and_correct(self.start_run(calls), query)
-        correction = run.record()
+        run = self.start_run(calls)
+        correction = await self.retrieve_and_correct(run, query)
         self.corrector.reporter.report(run, correction)
         return RetrievedEvidence(correction.nodes, correction)
 
@@ -371,7 +339,9 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
         earlier = [uncorrected, *corrections_of(context or nodes)][-1]
         run.resume(replace(earlier, refused=False) if nodes else earlier)  # An earlier answer may have refused them.
         answering = self._start_answering(run, query)
-        answering.context, answering.extra_sources, answering.is_reported = context, extra, True
+        answering.context = context
+        answering.extra_sources = extra
+        answering.is_reported = True
         return await answering.respond()
 
 
@@ -403,18 +373,6 @@ def _check_retriever(retriever: object) -> None:
         )
 
 
-def _check_corrector(given: object) -> None:
-    if isinstance(given, CorrectivePostprocessor | None):
-        return
-    if isinstance(given, LLM):
-        remedy = "Pass an LLM by name: llm= writes the answer, and grader_llm= grades."
-    elif isinstance(given, Grader):
-        remedy = "Pass a grader as corrector=CorrectivePostprocessor(grader=...)."
-    else:
-        remedy = "Pass a source by name, as in fallback='tavily'."
-    raise TypeError(f"corrector= takes a CorrectivePostprocessor, not {type(given).__name__}. {remedy}")
-
-
 def _retry_source(retriever: BaseRetriever, postprocessors: Sequence[BaseNodePostprocessor]) -> Source:
     """The engine's own retriever as a source."""
     return RetrieverSource(retriever, RETRY, retry=True, postprocessors=postprocessors)
@@ -428,7 +386,11 @@ def _choose_corrector(
     shadow: bool | Shadow,
     monitor: Monitoring,
 ) -> CorrectivePostprocessor:
-    _check_corrector(given)
+    if not isinstance(given, CorrectivePostprocessor | None):
+        raise TypeError(
+            f"corrector= takes a CorrectivePostprocessor, not {type(given).__name__}. Pass other parts by name, as "
+            "llm=, grader_llm=, fallback= or corrector=CorrectivePostprocessor(grader=...)."
+        )
     if given is None:
         named = (retry if item == RETRY else item for item in list_fallbacks(fallback))
         sources = [source for source in named if source is not None]

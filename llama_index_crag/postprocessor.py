@@ -1,10 +1,9 @@
 """Corrective RAG as a node postprocessor."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, Never, TypeVar
+from typing import Any, Never
 
 from llama_index.core.base.base_retriever import BaseRetriever
 from llama_index.core.bridge.pydantic import ConfigDict, PrivateAttr
@@ -13,16 +12,18 @@ from llama_index.core.instrumentation import get_dispatcher
 from llama_index.core.llms import LLM
 from llama_index.core.postprocessor.types import BaseNodePostprocessor
 from llama_index.core.schema import NodeWithScore, QueryBundle
+from pydantic import PositiveInt, SkipValidation
 
 from llama_index_crag.correction.batch import correct_batch
 from llama_index_crag.correction.decline import decline
 from llama_index_crag.correction.freshness import Freshness
+from llama_index_crag.correction.limits import Limits
 from llama_index_crag.correction.loop import correct
 from llama_index_crag.correction.notes import DEFAULT_NOTICE, SMALL_TALK_NOTICE, notice_node, write_record
 from llama_index_crag.correction.policy import Policy
 from llama_index_crag.correction.privacy import Privacy
 from llama_index_crag.correction.record import Correction
-from llama_index_crag.correction.run import Limits, Parts, Run
+from llama_index_crag.correction.run import Parts, Reader, Run
 from llama_index_crag.correction.shadow import Shadow, ShadowedQuery, correct_in_shadow, flush_background
 from llama_index_crag.correction.spans import describe_batch
 from llama_index_crag.graders import CascadeGrader, Grader, LLMGrader, LocalGrader
@@ -30,14 +31,12 @@ from llama_index_crag.graders.base import Pair
 from llama_index_crag.monitoring.monitor import Monitoring, Observer, Reporter
 from llama_index_crag.runtime.calls import AWAITING, BLOCKING, Calls, run_blocking
 from llama_index_crag.runtime.llm_caller import LLMCaller
-from llama_index_crag.runtime.options import check_count, check_type, parameter_names, reject_unknown
-from llama_index_crag.runtime.scope import setting
+from llama_index_crag.runtime.options import SecondsOrZero, checked, parameter_names, reject_unknown
 from llama_index_crag.runtime.tracing import span_name
 from llama_index_crag.sources import NAMED_SOURCES, FunctionSource, RetrieverSource, Source
 from llama_index_crag.strips import Refiner
 from llama_index_crag.verdict import Thresholds
 
-T = TypeVar("T")
 OneSource = str | Source | BaseRetriever | Callable[[str], Any]
 Fallback = OneSource | Sequence[OneSource] | None
 RETRY = "retry"
@@ -47,19 +46,6 @@ dispatcher = get_dispatcher(__name__)
 MESSAGE_NOTICE = "NOTICE, not a document: do not answer the question. Reply with exactly this message and nothing else:"
 
 
-@dataclass
-class _EngineCall:
-    """An engine's call of `correct`, whose released signature has no room for a run."""
-
-    corrector: "CorrectivePostprocessor"
-    begun: Run | None = None
-    """None for a stock engine."""
-    corrected: list[tuple[Run, Correction]] = field(default_factory=list)
-
-
-_engine_call: ContextVar[_EngineCall | None] = ContextVar("crag_engine_call", default=None)
-
-
 class CorrectivePostprocessor(BaseNodePostprocessor):
     """Grades retrieved nodes, searches a fallback when they fall short, and passes on the strips that matter.
 
@@ -67,53 +53,11 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
     `correction_of(response)`. It sees neither the retriever nor the answer, so looking deeper, the gap line and the
     answer check need `CorrectiveQueryEngine`. One instance serves any number of threads and tasks.
 
-    In a stock engine the generator is called in any case. So nodes that only the local models judged Incorrect still
-    reach it, marked as doubtful. `correct` discards them, unless a third party's text would take their place.
-
-    Each node that it returns is a copy of the original, with the same id, class, metadata and retriever score. The
-    copy's `metadata["crag"]` is safe to turn into JSON, is hidden from the LLM and the embedder, and has these keys:
-
-    | Key | Meaning |
-    |---|---|
-    | `origin` | `"local"` for a node of your index, the name of the source that found it, or `"notice"`. |
-    | `source_id` | The id of the original node. |
-    | `spans` | The `[start, end)` offsets, in characters, of the kept strips in the original text. |
-    | `score` | The node's grade from 0 to 1, or None. |
-    | `web` | Whether a third party supplied the text. |
-    | `stale` | Why the node is out of date, or "". |
-    | `verbatim` | False for a search result that an LLM condensed. Its spans are then under `condensed_from`. |
-    | `record` | The correction as a JSON string, which `correction_of` reads. |
-
-    The LLM is shown further metadata where it applies: `found_by` on web text, `out_of_date` on a stale node, and
-    `evidence_caution` on the first node of evidence that is not Correct. The notice node has the same keys, with an
-    empty `source_id` and `spans`, and also the key `notice`. The metadata key `crag` is reserved, even in shadow mode.
-
-    **Before grading,** nodes with neither text nor metadata are dropped. The question loses its invisible characters,
-    and any run of over 128 characters without a space. Joiners that a script needs stay, and so does Chinese, Japanese
-    or Thai text. The built-in graders give no credit to a passage that only repeats the question or its keywords,
-    although "The dahl contains sesame." does answer "Does the dahl contain sesame?". Search results that are Incorrect
-    are dropped. Those that could not be graded pass on, cut to 4,000 characters each.
-
-    **Screening.** Your own text reaches the generator as written, except that the bracket of a chat token such as
-    `<|im_end|>`, or of one of this package's delimiters, becomes `&lt;`. A third party's text stands after yours, and
-    is screened before it is graded: it loses its invisible characters, and each strip that gives the model orders,
-    which its grade's `dropped` lists. Metadata keeps its value, but the LLM sees a screened copy under a key such as
-    `title (screened)`. Screening does not know the delimiters of your own templates, and does not read images.
-
-    **Sentence windows.** Put `MetadataReplacementPostProcessor("window")` before this postprocessor. The window is then
-    graded and trimmed, and `spans` are offsets in `metadata["window"]`. After trimming, the keys `window` and
-    `original_text` are hidden from the LLM.
-
-    **Stock chat engines.** The modes `condense_plus_context` and `condense_question` rewrite a follow-up before it is
-    corrected. The mode `context` does not, so a follow-up that means nothing alone passes on ungraded there.
-
-    Each correction is a `RERANKING` callback event, and a span whose children are its steps.
-    `Monitor` lists the spans. The callbacks also hear the calls of a grading LLM that has no handlers of its own, so a
-    token counter sees them.
+    Each node that it returns is a trimmed copy of the original, with the same id, class, metadata and retriever score.
+    The copy's `metadata["crag"]` says where it came from, and is hidden from the LLM and the embedder.
 
     It can be copied and pickled. A pickle holds no key, so the loaded postprocessor takes its keys from the
     environment. Pickling raises TypeError if a fallback is a retriever, or if an LLM could not build its client again.
-    `to_dict()` leaves out the grader, the fallback and the LLM.
 
     Args:
         grader: Decides how well each node answers the question. By default it is `LocalGrader()`, or with `llm` a
@@ -129,17 +73,11 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
         privacy: What may be sent to a third party.
         limits: A deadline, and the largest question and nodes.
         notice: The text of the one node that is returned when no evidence is left. It tells the generator to say so,
-            and carries the correction. With None no node is returned, so a stock engine answers "Empty Response" and
-            loses the correction.
+            and carries the correction. With None no node is returned, and a stock engine answers "Empty Response".
         shadow: Whether to grade and log only, so that the nodes pass on untouched and nothing is searched or refused.
-            True grades every query before the reply. A `Shadow` grades a sample, in the background. In either form, a
-            stock engine that retrieved no node gives a response without a correction.
+            True grades every query before the reply. A `Shadow` grades a sample, in the background.
         monitor: Gets one record for each query. It is a `Monitor`, the path of a log, or a function of the record.
-        callback_manager: Hears the callback events. A stock engine replaces it with its own.
-
-    Raises:
-        TypeError: If an option is not known, or is of the wrong kind.
-        ValueError: If a fallback's name is not known, or `max_hops` is less than 1.
+        callback_manager: Hears of each correction as a `RERANKING` event. A stock engine replaces it with its own.
     """
 
     model_config = ConfigDict(extra="forbid")
@@ -150,21 +88,22 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
     _parts: Parts = PrivateAttr()
     _reporter: Reporter = PrivateAttr()
 
+    @checked
     def __init__(
         self,
         grader: Grader | None = None,
-        fallback: Fallback = None,
+        fallback: SkipValidation[Fallback] = None,
         llm: LLM | None = None,
         *,
-        max_hops: int = 1,
+        max_hops: PositiveInt = 1,
         refiner: Refiner | None = None,
         policy: Policy | None = None,
         freshness: Freshness | None = None,
         privacy: Privacy | None = None,
         limits: Limits | None = None,
         notice: str | None = DEFAULT_NOTICE,
-        shadow: bool | Shadow = False,
-        monitor: Monitoring = None,
+        shadow: SkipValidation[bool | Shadow] = False,
+        monitor: SkipValidation[Monitoring] = None,
         callback_manager: CallbackManager | None = None,
         **unknown: Never,
     ) -> None:
@@ -172,20 +111,18 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
             hints = {"grader_llm": "The postprocessor writes no answer, so its one LLM is llm=."}
             reject_unknown(unknown, parameter_names(CorrectivePostprocessor.__init__), hints)
         super().__init__(notice=notice, shadow=shadow)  # type: ignore[call-arg]
-        llm = _optional_part("llm", llm, LLM)  # type: ignore[type-abstract]
-        freshness = _optional_part("freshness", freshness, Freshness)
         self._reporter = Reporter.of(monitor)
         self._parts = Parts(
             grader=_choose_grader(grader, llm),
             sources=tuple(map(_as_source, list_fallbacks(fallback))),
             stale_sources=tuple(map(_as_source, list_fallbacks(freshness and freshness.source))),
             llm=None if llm is None else LLMCaller(llm),
-            refiner=_optional_part("refiner", refiner, Refiner) or Refiner(),
-            policy=_optional_part("policy", policy, Policy) or Policy(),
+            refiner=refiner or Refiner(),
+            policy=policy or Policy(),
             freshness=freshness and replace(freshness, source=None),  # A bare retriever would pickle its keys.
-            privacy=_optional_part("privacy", privacy, Privacy) or Privacy(),
-            limits=_optional_part("limits", limits, Limits) or Limits(),
-            max_hops=check_count("max_hops", max_hops),
+            privacy=privacy or Privacy(),
+            limits=limits or Limits(),
+            max_hops=max_hops,
         )
         if callback_manager is not None:
             self.callback_manager = callback_manager
@@ -212,13 +149,12 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
     def warmup(self) -> None:
         """Download and load the grader's models now, rather than during the first query.
 
-        Call it before a worker reports that it is ready. A process that is forked afterwards inherits the models. So
-        under `gunicorn --preload` the download does not count against a worker's timeout, and a replaced worker is
-        ready at once.
+        A process that is forked afterwards inherits them.
         """
         self.grader.warmup()
 
-    def flush(self, timeout: float = 30.0) -> bool:
+    @checked
+    def flush(self, timeout: SecondsOrZero = 30.0) -> bool:
         """Wait until the queries that a `Shadow` has queued in this process are graded and logged.
 
         Call it where a process is frozen or killed rather than exits, as at the end of a serverless call. It blocks,
@@ -249,19 +185,17 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
             TypeError: If the question is not a string, or a node is not a `NodeWithScore`.
             GradingError: If nodes could not be graded, and the policy is `Policy(ungraded="raise")`.
         """
-        return run_blocking(self._correct_for_caller(BLOCKING, question, nodes))
+        return run_blocking(self._correct_and_report(self.start_run(BLOCKING), question, nodes))
 
     async def acorrect(self, question: str, nodes: Sequence[NodeWithScore]) -> Correction:
         """Like `correct`, for async code."""
-        return await self._correct_for_caller(AWAITING, question, nodes)
+        return await self._correct_and_report(self.start_run(AWAITING), question, nodes)
 
     def correct_many(self, pairs: Iterable[Pair], *, show_progress: bool = False, workers: int = 4) -> list[Correction]:
         """Correct many retrievals, sharing the work of grading them.
 
-        Pairs are graded in rounds of 64, in which identical pairs are graded once. An `LLMGrader` puts several
-        questions into one call, so the LLM sees other questions' passages. Use `correct` where those must be kept
-        apart. Shared grading has no deadline and is not counted in any correction's `usage`. Search queries and the
-        grading of search results are not shared. In shadow mode every pair is graded at once, whatever the sample.
+        An `LLMGrader` puts several questions into one call, so use `correct` where their passages must be kept apart.
+        Shared grading has no deadline, and is not counted in any correction's `usage`.
 
         Args:
             pairs: `(question, nodes)` pairs.
@@ -295,71 +229,35 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
     def reporter(self) -> Reporter:
         return self._reporter
 
-    @property
-    def is_overridden(self) -> bool:
-        """Whether a subclass has a `correct` of its own. It may withhold nodes, and would not see those of a look."""
-        own = CorrectivePostprocessor
-        return (type(self).correct, type(self).acorrect) != (own.correct, own.acorrect)
-
-    def start_run(self, calls: Calls, callbacks: CallbackManager | None = None) -> Run:
+    def start_run(self, calls: Calls, reader: Reader | None = None, callbacks: CallbackManager | None = None) -> Run:
         """Whoever starts a run reports it to the monitor, once it is over."""
-        parts = replace(self._parts, tracer=tracer) if (tracer := self._reporter.tracer) else self._parts
-        return Run(parts, calls, callbacks or self.callback_manager, bool(self.shadow))
+        tracer = self._reporter.tracer
+        parts = replace(self._parts, tracer=tracer) if tracer else self._parts
+        return Run(parts, calls, callbacks=callbacks or self.callback_manager, shadow=bool(self.shadow), reader=reader)
 
-    async def correct_for_engine(self, begun: Run, question: str, nodes: Sequence[NodeWithScore]) -> Run:
-        """The run to answer from, not yet reported. `begun` has the engine's callbacks and what it has spent.
-
-        This goes through `correct`, which a subclass may override, call twice, or change the result of.
-        """
-        call = _EngineCall(self, begun)
-        with setting(_engine_call, call):
-            correction = await begun.calls.either(self.correct, self.acorrect, question, nodes)
-        for run, recorded in call.corrected:
-            if recorded is correction:
-                run.calls = begun.calls
-                return run
-        begun.resume(correction)
-        begun.shadowing = call.corrected[-1][0].shadowing if call.corrected else None
-        return begun
-
-    async def _correct_for_caller(self, calls: Calls, question: str, nodes: Sequence[NodeWithScore]) -> Correction:
-        call = _engine_call.get()
-        if call is None or call.corrector is not self:
-            return await self._correct_and_report(self.start_run(calls), question, nodes, may_skip=True)
-        with setting(_engine_call, None):  # A source may use this corrector too.
-            if (begun := call.begun) is None:
-                run = replace(self.start_run(calls), reader="stock engine")
-                return await self._correct_and_report(run, question, nodes, may_skip=True)
-            run = self.start_run(calls, begun.callbacks)
-            run.ledger, run.reader, run.index = begun.ledger, begun.reader, begun.index
-            run.conversation = begun.conversation
-            correction = await self._correct(run, question, nodes, may_skip=True)
-        call.corrected.append((run, correction))
-        return correction
-
-    async def _correct(self, run: Run, question: str, nodes: Sequence[NodeWithScore], *, may_skip: bool) -> Correction:
-        """`may_skip` is False for a batch, whose caller wants every grade whatever a `Shadow` says."""
+    async def correct_run(self, run: Run, question: str, nodes: Sequence[NodeWithScore]) -> Correction:
+        """The one way into the loop. The monitor is not told, since an answer may be still to come."""
         nodes = list(nodes)
         payload: dict[str, Any] = {EventPayload.QUERY_STR: question, EventPayload.NODES: nodes}
         with (run.callbacks or self.callback_manager).event(CBEventType.RERANKING, payload=payload) as event:
-            if may_skip and isinstance(self.shadow, Shadow):
+            if not run.shadow:
+                await correct(run, question, nodes)
+                if run.refused:
+                    run.ending = await decline(run)
+            elif isinstance(self.shadow, Shadow) and not run.is_in_batch:
                 run.shadowing = shadowed = ShadowedQuery(self.shadow, self._reporter, run)
                 await shadowed.correct(run, question, nodes)
             else:
-                await (correct_in_shadow if run.shadow else correct)(run, question, nodes)
-            if run.refused and not run.shadow:
-                await decline(run)
+                await correct_in_shadow(run, question, nodes)
             correction = run.record()
             write_record(correction)
             event.on_end(payload={EventPayload.NODES: list(correction.nodes)})
         self._reporter.warnings.warn_all(correction.warnings)
         return correction
 
-    async def _correct_and_report(
-        self, run: Run, question: str, nodes: Sequence[NodeWithScore], *, may_skip: bool = False
-    ) -> Correction:
+    async def _correct_and_report(self, run: Run, question: str, nodes: Sequence[NodeWithScore]) -> Correction:
         try:
-            correction = await self._correct(run, question, nodes, may_skip=may_skip)
+            correction = await self.correct_run(run, question, nodes)
         except BaseException as error:
             self._reporter.report_failure(run, question, error)
             raise
@@ -367,26 +265,29 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
         return correction
 
     async def _correct_many(
-        self, calls: Calls, pairs: Iterable[Pair], workers: int, progress: bool
+        self, calls: Calls, pairs: Iterable[Pair], workers: int, show_progress: bool
     ) -> list[Correction]:
-        start_run, tracer = partial(self.start_run, calls), self._reporter.tracer
-        work = partial(correct_batch, start_run, self._correct_and_report, pairs, workers, progress)
-        corrections = await (tracer.span(span_name("correct_many", calls), work, describe_batch) if tracer else work())
+        start_run = partial(self.start_run, calls)
+        work = partial(correct_batch, start_run, self._correct_and_report, pairs, workers, show_progress)
+        if tracer := self._reporter.tracer:
+            corrections = await tracer.span(span_name("correct_many", calls), work, describe_batch)
+        else:
+            corrections = await work()
         self._reporter.warnings.warn_all(warning for correction in corrections for warning in correction.warnings)
         return corrections
 
     def _postprocess_nodes(
         self, nodes: list[NodeWithScore], query_bundle: QueryBundle | None = None
     ) -> list[NodeWithScore]:
-        with setting(_engine_call, _EngineCall(self)):
-            return self._nodes_of(self.correct(self._question_of(query_bundle), nodes))
+        run = self.start_run(BLOCKING, reader="stock engine")
+        return self._nodes_of(run_blocking(self._correct_and_report(run, self._question_of(query_bundle), nodes)))
 
     @dispatcher.span
     async def _apostprocess_nodes(
         self, nodes: list[NodeWithScore], query_bundle: QueryBundle | None = None
     ) -> list[NodeWithScore]:
-        with setting(_engine_call, _EngineCall(self)):
-            return self._nodes_of(await self.acorrect(self._question_of(query_bundle), nodes))
+        run = self.start_run(AWAITING, reader="stock engine")
+        return self._nodes_of(await self._correct_and_report(run, self._question_of(query_bundle), nodes))
 
     def _question_of(self, query_bundle: QueryBundle | None) -> str:
         """Raises if this cannot work as a step of a stock engine."""
@@ -412,7 +313,8 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         BaseNodePostprocessor.__init__(self, notice=state["notice"], shadow=state["shadow"])  # type: ignore[call-arg]
-        self._parts, self._reporter = state["parts"], state["reporter"]
+        self._parts = state["parts"]
+        self._reporter = state["reporter"]
 
     @classmethod
     def from_dict(cls, data: dict[str, Any], **kwargs: Any) -> "CorrectivePostprocessor":
@@ -428,19 +330,15 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
 def _choose_grader(grader: Grader | None, llm: LLM | None) -> Grader:
     if grader is None:
         return LocalGrader() if llm is None else CascadeGrader(LocalGrader(), LLMGrader(llm))
-    _optional_part("grader", grader, Grader)  # type: ignore[type-abstract]
     if not isinstance(grader.thresholds, Thresholds):
         raise TypeError(f"{type(grader).__name__}.thresholds must be a Thresholds(correct=..., incorrect=...).")
     return grader
 
 
 def list_fallbacks(fallback: Any) -> list[OneSource]:
-    return list(fallback) if isinstance(fallback, list | tuple) else [] if fallback is None else [fallback]
-
-
-def _optional_part(name: str, value: T | None, kind: type[T]) -> T | None:
-    check_type(f"{name}=", value, kind | None, f"an instance of {kind.__name__}")
-    return value
+    if isinstance(fallback, list | tuple):
+        return list(fallback)
+    return [] if fallback is None else [fallback]
 
 
 def _as_source(item: object) -> Source:

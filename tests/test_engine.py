@@ -14,12 +14,18 @@ from llama_index.core.response_synthesizers import ResponseMode, get_response_sy
 from llama_index.core.schema import ImageNode, NodeWithScore, QueryBundle, TextNode
 from pydantic import BaseModel
 
-from llama_index_crag import CheckAnswer, CorrectivePostprocessor, CorrectiveQueryEngine, Verdict, correction_of
+from llama_index_crag import (
+    DEFAULT_REFUSAL,
+    CheckAnswer,
+    CorrectivePostprocessor,
+    CorrectiveQueryEngine,
+    Verdict,
+    correction_of,
+)
 from llama_index_crag.answer.gap import GAP_RULE, gap_rule
 from llama_index_crag.answer.prompts import WEB_REMINDER
 from llama_index_crag.chat import CorrectiveChatEngine
-from llama_index_crag.correction.refine import WEB_RULE
-from llama_index_crag.engine import DEFAULT_REFUSAL
+from llama_index_crag.correction.evidence import WEB_RULE
 from llama_index_crag.graders import Grade, Grader, LLMGrader
 from llama_index_crag.runtime.options import parameter_names
 from tests.support.llms import ScriptedLLM, script
@@ -287,7 +293,7 @@ def test_an_index_and_a_retriever_are_not_mixed_up():
     for engine in (CorrectiveQueryEngine, CorrectiveChatEngine):
         with pytest.raises(TypeError, match=r"not VectorIndexRetriever.*from_args\(retriever\)"):
             engine.from_index(index.as_retriever())
-    with pytest.raises(TypeError, match=r"from_args\(retriever, llm\)"):
+    with pytest.raises(TypeError, match="response_synthesizer=.*BaseSynthesizer; got this ScriptedLLM"):
         CorrectiveQueryEngine(index.as_retriever(), ScriptedLLM())
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from llama_index.core import Document, MockEmbedding, VectorStoreIndex
 from llama_index.core.llms import MockLLM
 
+from llama_index_crag import DEFAULT_REFUSAL
 from llama_index_crag.cli import COMMANDS, main
-from llama_index_crag.engine import DEFAULT_REFUSAL
 from llama_index_crag.monitoring import read_log
 from llama_index_crag.tuning import read_cases
 from llama_index_crag.tuning.labels import queue

@@ -3,10 +3,9 @@
 The line opens the reply and is never shown. A generator that ignores it writes the answer that plain RAG would get.
 """
 
-from dataclasses import dataclass
-
 import regex
 
+from llama_index_crag.correction.late_search import Gap
 from llama_index_crag.text.clean import THINKING_CLOSES, clean_question, is_still_thinking, one_line, without_thinking
 
 GAP_RULE = (
@@ -48,22 +47,6 @@ def gap_rule(*, is_refining: bool, is_checked: bool = False) -> str:
     )
 
 
-@dataclass(frozen=True)
-class Gap:
-    """What the generator found missing. `query` is empty if it did not say what to search for."""
-
-    is_total: bool
-    query: str = ""
-    is_garbled: bool = False
-    """Whether the line is not as asked for, so that it may hold a part of the answer, as with small models."""
-    is_wordless: bool = False
-    """Whether the reply has nothing to show."""
-
-    def is_worse_than(self, earlier: "Gap") -> bool:
-        """Whether an answer with this gap would tell the user less than one with the earlier gap."""
-        return (self.is_total and not earlier.is_total) or (self.is_wordless and not earlier.is_wordless)
-
-
 class GapLines:
     """Finds and hides the gap lines of one reply, which may arrive a token at a time.
 
@@ -80,7 +63,7 @@ class GapLines:
         if (line := self._pattern.match(without_thinking(reply).lstrip())) is None:
             return None
         is_garbled = line.groupdict().get("garbled") is not None
-        return Gap(line["kind"].upper() == "NONE", _query_of(line), is_garbled)
+        return Gap(is_total=line["kind"].upper() == "NONE", query=_query_of(line), is_garbled=is_garbled)
 
     def misplaced(self, reply: str) -> Gap | None:
         """What a line further down says. The text before it may answer, so the gap is taken for a partial one."""

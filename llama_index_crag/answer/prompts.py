@@ -23,7 +23,7 @@ from llama_index.core.response_synthesizers.no_text import NoText
 
 from llama_index_crag.answer.gap import gap_rule
 from llama_index_crag.answer.refusal import DEFAULT_REFUSAL
-from llama_index_crag.correction.refine import WEB_TAG
+from llama_index_crag.correction.evidence import WEB_TAG
 from llama_index_crag.sources.own_index import Room
 from llama_index_crag.strips.refiner import count_tokens
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from itertools import dropwhile
 
-from llama_index_crag.answer.gap import Gap
+from llama_index_crag.correction.late_search import Gap
 from llama_index_crag.text.clean import without_thinking
 from llama_index_crag.text.words import sentences_of, word_set
 

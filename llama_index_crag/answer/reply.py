@@ -3,8 +3,9 @@
 import re
 from collections.abc import Callable, Sequence
 
-from llama_index_crag.answer.gap import Gap, GapLines
+from llama_index_crag.answer.gap import GapLines
 from llama_index_crag.answer.refusal import may_become_refusal, read_refusal
+from llama_index_crag.correction.late_search import Gap
 from llama_index_crag.text.clean import without_thinking
 
 _ACCUMULATED = re.compile(r"((?:^|\n-{5,}\n)Response \d+: )")
@@ -28,7 +29,8 @@ class Reply:
     """
 
     def __init__(self, refusals: Sequence[str], *, has_gap_rule: bool, is_verbatim: bool = False) -> None:
-        self._refusals, self._lines = refusals, GapLines(were_asked_for=has_gap_rule)
+        self._refusals = refusals
+        self._lines = GapLines(were_asked_for=has_gap_rule)
         self._is_verbatim = is_verbatim
         self.text = ""
         """What has arrived, without gap lines."""
@@ -71,7 +73,7 @@ class Reply:
         query = next((gap.query for gap in gaps if gap.query), "")
         is_total = self.is_empty or all(gap.is_total for gap in gaps)
         is_garbled = any(self.is_empty or gap.is_garbled for gap in gaps)
-        return Gap(is_total, query, is_garbled, is_wordless=self.is_empty)
+        return Gap(is_total=is_total, query=query, is_garbled=is_garbled, is_wordless=self.is_empty)
 
     def _gap_of(self, answer: str) -> Gap | None:
         return self._lines.opening(answer) or read_refusal(answer, self._refusals) or self._lines.misplaced(answer)

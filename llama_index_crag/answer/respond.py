@@ -1,36 +1,29 @@
 """From a corrected run to a response: the answer, further ones after a gap, the check and a late hand-over.
 
-Whatever is learnt from the answer goes into the run. When the answer is over, which for a stream is when it has been
-read, the run's record is written into the notes and reported.
+When the answer is over, which for a stream is when it has been read, the run's record is written into the notes and
+reported.
 """
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
-from copy import copy
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from llama_index.core.base.response.schema import (
-    RESPONSE_TYPE,
-    AsyncStreamingResponse,
-    PydanticResponse,
-    Response,
-    StreamingResponse,
-)
+from llama_index.core.base.response.schema import RESPONSE_TYPE, PydanticResponse, Response
 from llama_index.core.response_synthesizers import Accumulate, BaseSynthesizer
 from llama_index.core.schema import NodeWithScore, QueryBundle
 
 from llama_index_crag.answer.check import CheckAnswer, check_answer
-from llama_index_crag.answer.gap import Gap
-from llama_index_crag.answer.prompts import asks_for_gap_line, can_report_gap, has_generator, is_structured, with_rules
+from llama_index_crag.answer.prompts import asks_for_gap_line, can_report_gap, has_generator, with_rules
 from llama_index_crag.answer.refusal import DEFAULT_REFUSAL
 from llama_index_crag.answer.reply import Reply, with_each_answer
-from llama_index_crag.answer.search_again import may_search_after_gap, search_after_gap, search_for_support
+from llama_index_crag.answer.responses import StructuredRefusal, fixed_response, texts_in
 from llama_index_crag.answer.stream import Stream, follow_stream, name_failure
 from llama_index_crag.correction.decline import hand_over
-from llama_index_crag.correction.notes import SMALL_TALK_NOTICE, notice_node, write_record
+from llama_index_crag.correction.late_search import Gap, may_fill_gap, search_again, sources_for_gap, sources_left
+from llama_index_crag.correction.notes import SMALL_TALK_NOTICE, notice_node, tell_generator, write_record
 from llama_index_crag.correction.record import KEY, LOCAL, AnswerOutcome, is_from_web
-from llama_index_crag.correction.run import Run
+from llama_index_crag.correction.run import Ending, Evidence, Run
 from llama_index_crag.monitoring.monitor import Reporter
 from llama_index_crag.runtime.calls import AWAITING
 from llama_index_crag.runtime.nodes import copy_of, text_of
@@ -42,25 +35,13 @@ from llama_index_crag.verdict import Verdict
 
 EMPTY = "Empty Response"
 """What a stock synthesizer answers when the generator gave nothing, or raised a ValueError."""
-_STALE_NOTE = "\n\n(This rests on a source that may be out of date: "
 NO_ANSWER = "The generator gave no answer."
 NEVER_REFUSES = (
     "Policy(ambiguous='answer_then_search') searches when the generator finds a gap, but the prompt gives it no way to "
     "say so. Put GAP_RULE into your template."
 )
-
-
-@dataclass
-class StructuredRefusal(PydanticResponse):
-    """No instance of the user's `output_cls` can be made up, so `response` is None and `str()` gives the refusal."""
-
-    refusal: str = DEFAULT_REFUSAL
-
-    def __str__(self) -> str:
-        return self.refusal
-
-    def get_response(self) -> Response:
-        return Response(self.refusal, self.source_nodes, self.metadata)
+RETRIED = "The first answer was not supported by its evidence, so it was written again after another search."
+_RETRY_CAUTION = "an earlier answer went beyond the context; give only numbers, dates and names that it states"
 
 
 @dataclass(frozen=True)
@@ -72,17 +53,17 @@ class _Answer:
     claims: Sequence[str] = ()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Answering:
     """The answering of one run. It never holds the response, which would keep an abandoned stream alive.
 
     Args:
-        refusal: the text that the user wants whenever nothing answers. None leaves the words to the generator.
-        retry_source: gives the engine's retriever as a source. Without it, as for `synthesize`, an unsupported answer
+        refusal: The text that the user wants whenever nothing answers. None leaves the words to the generator.
+        retry_source: Gives the engine's retriever as a source. Without it, as for `synthesize`, an unsupported answer
             is not retried, and a refusal is not handed over.
-        context: what the generator gets, where that is not `run.nodes`.
-        is_reported: whether the monitor has been told of this run already, as it has by `retrieve`.
-        on_new_evidence: is awaited when a search after a gap has added evidence, before the generator gets it.
+        context: What the generator gets, where that is not `run.nodes`.
+        is_reported: Whether the monitor has been told of this run already, as it has by `retrieve`.
+        on_new_evidence: Is awaited when a late search has added evidence, before the generator gets it.
     """
 
     run: Run
@@ -108,20 +89,11 @@ class Answering:
     async def respond(self) -> RESPONSE_TYPE:
         run = self.run
         try:
-            answer = await self._answer_filling_gaps()
-            response = answer.response
+            response = await self._generate()
             if not isinstance(response, Stream):
-                await self._accept(answer)
-                if run.unsupported and not run.refused and self._on_unsupported == "retry" and self.retry_source:
-                    response = await self._answer_with_more_support(self.retry_source()) or response
-            if not isinstance(response, Stream):
-                is_withdrawn = run.unsupported and self._on_unsupported == "refuse"
-                if is_withdrawn:
-                    run.refused_by = run.refused_by or "check"
-                if await self._hand_over_late() or is_withdrawn:
-                    response = self._refuse()
+                response = await self._finish(response)
         except BaseException as error:
-            run.answered_from = None
+            run.ending = replace(run.ending, outcome=None)
             self.publish(None, name_failure(error))
             raise
         if isinstance(response, Stream):
@@ -133,226 +105,33 @@ class Answering:
             self.publish(str(response) if self.reporter.monitor.listening else None)
         return response
 
-    # Answering again after a gap. For a stream, its wrapper takes these steps before the user sees a token.
-
-    async def _answer_filling_gaps(self) -> _Answer:
-        best = last = self._read(await self._generate())
-        while last.gap and (response := await self.answer_again(last.gap)):
-            last = self._read(response)
-            if not (last.gap and best.gap and last.gap.is_worse_than(best.gap)):
-                best = last
-        return best
-
-    @property
-    def may_answer_again(self) -> bool:
-        return self._asked is not None and (may_search_after_gap(self.run) or self._has_added_gap_rule)
-
-    @property
-    def _has_added_gap_rule(self) -> bool:
-        return self._asked is not None and asks_for_gap_line(self._asked) and not asks_for_gap_line(self.synthesizer)
-
-    async def answer_again(self, gap: Gap) -> RESPONSE_TYPE | None:
-        """Search for what is missing, and answer once more. None if the last answer stands.
-
-        A generator that garbles its first gap line is asked again as plain RAG would ask it. Such a line is no reason
-        to search, and further text would only distract such a model.
-        """
-        if gap.is_garbled and self._has_added_gap_rule and self._answers == 1:
-            self._wants_gap_line, self.run.index = False, None
-        elif not await self._add_evidence(gap):
-            return None
-        try:
-            return await self._generate()
-        except Exception as error:
-            self.let_last_answer_stand(error)
-            return None
-
-    async def _add_evidence(self, gap: Gap) -> bool:
-        run = self.run
-        if not may_search_after_gap(run):
-            return False
-        self._earlier_notes += [node.node.metadata[KEY] for node in run.nodes]
-        # A synthesizer that answers from each node alone would only refuse the same nodes again.
-        start_afresh = gap.is_total and isinstance(self.synthesizer, Accumulate)
-        if not await search_after_gap(run, gap, start_afresh=start_afresh):
-            return False
-        if self.on_new_evidence:
-            await self.on_new_evidence()
-        added_by_caller = [node for node in self.context if not start_afresh and KEY not in node.node.metadata]
-        self.context = added_by_caller and [*run.nodes, *added_by_caller]
-        return True
-
-    def let_last_answer_stand(self, error: Exception) -> None:
-        self.run.warnings.append(f"The first answer stands, because the second failed: {describe_error(error)}")
-
-    async def _answer_with_more_support(self, retriever: Source) -> RESPONSE_TYPE | None:
-        """None if the second answer fails, so that the first stands with its flags."""
-        run, flagged = self.run, self.run.unsupported
-        self._earlier_notes += [node.node.metadata[KEY] for node in run.nodes]
-        await search_for_support(run, retriever)
-        try:
-            answer = self._read(await self._generate())
-        except Exception as error:
-            run.unsupported = flagged
-            self.let_last_answer_stand(error)
-            return None
-        await self._accept(answer)
-        return answer.response
-
-    @property
-    def _on_unsupported(self) -> str:
-        return self.check.on_unsupported if self.check and not self.run.shadow else "flag"
-
-    # One answer.
-
-    async def _generate(self) -> RESPONSE_TYPE:
-        run, nodes = self.run, list(self.context or self.run.nodes)
-        if not nodes and not run.shadow:
-            if run.refused:
-                return self._refuse()
-            nodes = [notice_node(run.record(), SMALL_TALK_NOTICE)]
-            self._lone_note = nodes[0].node.metadata[KEY]
-        asked = self.synthesizer
-        if not (run.shadow or run.is_small_talk):
-            asked = with_rules(
-                asked,
-                self.refusal,
-                has_web_text=any(map(is_from_web, nodes)),
-                wants_gap_line=self._wants_gap_line,
-                is_checked=bool(self.check),
-            )
-        try:
-            response = await run.calls.either(
-                asked.synthesize,
-                asked.asynthesize,
-                query=self.query,
-                nodes=nodes,
-                additional_source_nodes=self.extra_sources,
-            )
-        except ValueError as error:
-            # Where a structure was asked for, LlamaIndex's parser raises on a bare refusal, and quotes it.
-            if run.shadow or self._refusal_text not in str(error):
-                raise
-            response = self._refuse()
-        self._asked, self._answers = asked, self._answers + 1
-        if not nodes:
-            response.metadata = {**(response.metadata or {}), KEY: self._lone_note}
-        return response
-
-    def start_reply(self) -> Reply:
-        has_gap_rule = self._asked is not None and asks_for_gap_line(self._asked)
-        is_verbatim = self.run.shadow and not has_gap_rule
-        return Reply((self._refusal_text, DEFAULT_REFUSAL), has_gap_rule=has_gap_rule, is_verbatim=is_verbatim)
-
-    def _whole_reply(self, text: str) -> Reply:
-        reply = self.start_reply()
-        reply.add(text, is_last=True)
-        return reply
-
-    def _read(self, response: RESPONSE_TYPE) -> _Answer:
-        """Find the answer's gap, and make its text what the user is to see. A stream is read by its wrapper."""
-        run = self.run
-        if self._asked is None or isinstance(response, Stream):
-            return _Answer(response)
-        if isinstance(response, StructuredRefusal):
-            return _Answer(response, Gap(is_total=True))
-        if isinstance(response, PydanticResponse):
-            fields = _texts_in(response.response and response.response.model_dump(mode="json"))
-            replies = [self._whole_reply(text) for text in fields if text.strip()]
-            gap = next((reply.gap for reply in replies if reply.gap), None)
-            return _Answer(response, gap, [reply.text for reply in replies if not reply.is_only_a_refusal])
-        text = response.response or ""
-        if not text and not has_generator(self.synthesizer):
-            return _Answer(response)
-        if run.shadow:
-            reply = self._whole_reply(text)
-            response.response = response.response and reply.text
-            return _Answer(response, None, _claims_in(reply))
-        if text == EMPTY or not text.strip():
-            run.warnings.append(NO_ANSWER if self._answers == 1 else "The second answer was empty.")
-            return _Answer(self._refuse(), Gap(is_total=True, is_wordless=True))
-        if text.startswith("Response 1: "):  # The "accumulate" modes answer from each node alone.
-            text = with_each_answer(text, self._refusal_if_empty)
-        reply = self._whole_reply(text)
-        if (gap := reply.gap) and gap.is_total and (self.refusal is not None or not reply.text.strip()):
-            reply = self._whole_reply(self._refusal_text)
-        response.response = reply.text + self._stale_note(gap)
-        return _Answer(response, gap, _claims_in(reply))
-
-    def _refusal_if_empty(self, answer: str) -> str:
-        if answer == EMPTY:
-            return self._refusal_text
-        return answer if self._whole_reply(answer).text.strip() else f"{answer}\n{self._refusal_text}"
+    async def _finish(self, first: RESPONSE_TYPE) -> RESPONSE_TYPE:
+        """The steps after a whole answer. A stream takes them through `answer_again` and `finish_stream`."""
+        if self._asked is None:  # It is the refusal, and no generator wrote it.
+            return first
+        answer = await self._fill_gaps(self._read(first))
+        on_unsupported = self.check.on_unsupported if self.check else "flag"
+        ending = await self._ending_of(answer)
+        wants_retry = ending.unsupported and not ending.refused_by and on_unsupported == "retry"
+        if wants_retry and (second := await self._answer_with_more_support()):
+            answer = second
+            ending = await self._ending_of(second)
+        is_withdrawn = bool(ending.unsupported) and on_unsupported == "refuse"
+        if is_withdrawn and not ending.refused_by:
+            ending = replace(ending, refused_by="check")
+        is_handed_over = await self._end_with(ending)
+        return self._refuse() if is_withdrawn or is_handed_over else answer.response
 
     async def finish_stream(self, reply: Reply) -> str:
         """The text to stream last. A stream cannot be taken back, so a holding message follows its refusal."""
         if self._asked is None:
             return ""
-        await self._accept(_Answer(Response(reply.text), reply.gap, _claims_in(reply)))
-        if self.run.shadow:
-            return ""
         if reply.is_blank:
             self.run.warnings.append(NO_ANSWER)
-        ending = self._stale_note(reply.gap) if reply.text.strip() else self._refusal_text
-        return ending + (f"\n\n{self.run.message}" if await self._hand_over_late() and self.run.message else "")
-
-    def _stale_note(self, gap: Gap | None) -> str:
-        given = set() if gap and gap.is_total else {node.node_id for node in self.run.nodes}
-        grades = self.run.record().all_grades
-        reasons = {g.stale: None for g in grades if g.stale and g.kept and g.source_id in given}
-        return f"{_STALE_NOTE}{'; '.join(reasons)}.)" if reasons else ""
-
-    async def _accept(self, answer: _Answer) -> None:
-        """Note the outcome of the answer that the user gets, and check it."""
-        run = self.run
-        await self._check(answer.claims)
-        if run.shadow or self._asked is None:
-            return
-        if answer.gap and answer.gap.is_total:
-            run.refused_by = "generator"
-        elif answer.gap:
-            run.answered_from = AnswerOutcome.PARTIAL
-        elif answer.claims and run.nodes and not run.is_small_talk:
-            origin = _find_origin(run, " ".join(answer.claims))
-            # An answer vouches for doubtful documents only if the generator could have said that they fall short.
-            is_doubtful = origin is AnswerOutcome.DOCUMENTS and run.final_verdict is not Verdict.CORRECT
-            if not is_doubtful or can_report_gap(self._asked, self.refusal):
-                run.answered_from = origin
-            elif run.parts.policy.answers_first:
-                run.warnings.append(NEVER_REFUSES)
-
-    async def _check(self, claims: Sequence[str]) -> None:
-        nodes = self.context or self.run.nodes
-        if not (self.check and claims and nodes) or self.run.is_small_talk:
-            return
-        if not self.run.skipped:
-            await check_answer(self.run, self.check, claims, nodes)
-        elif self.run.shadowing:
-            copies = [copy_of(node) for node in nodes]
-            self.run.shadowing.after_grading(partial(check_answer, check=self.check, texts=claims, nodes=copies))
-
-    async def _hand_over_late(self) -> bool:
-        """Tell a person of a refusal by the generator or the check, if the policy asks. Returns whether it did."""
-        run = self.run
-        is_late_refusal = run.refused and self._asked is not None and not (run.shadow or run.is_small_talk)
-        if not (is_late_refusal and self.retry_source and run.parts.policy.hands_over_late):
-            return False
-        await hand_over(run)
-        return True
-
-    @property
-    def exact_refusal(self) -> str | None:
-        return None if self.run.shadow or self._asked is None else self.refusal
-
-    @property
-    def _refusal_text(self) -> str:
-        return self.refusal or DEFAULT_REFUSAL
-
-    def _refuse(self) -> RESPONSE_TYPE:
-        text, metadata = self.run.message or self._refusal_text, {KEY: self._lone_note}
-        response = _fixed_response(text, self.synthesizer, metadata, is_async=self.run.calls is AWAITING)
-        response.source_nodes = list(self.run.nodes)
-        return response
+        await self._end_with(await self._ending_of(_Answer(Response(reply.text), reply.gap, _claims_in(reply))))
+        last_words = self._stale_note(reply.gap) if reply.text.strip() else self._refusal_text
+        message = self.run.ending.message
+        return f"{last_words}\n\n{message}" if message else last_words
 
     def publish(self, answer: str | None, failure: str = "") -> None:
         correction = self.run.record()
@@ -361,61 +140,285 @@ class Answering:
         if not self.is_reported:
             self.reporter.report(self.run, correction, answer, failure)
 
+    # Generating one answer, and reading it.
+
+    async def _generate(self) -> RESPONSE_TYPE:
+        run = self.run
+        nodes = list(self.context or run.nodes)
+        if not nodes and run.refused:
+            return self._refuse()
+        if not nodes:
+            nodes = [notice_node(run.record(), SMALL_TALK_NOTICE)]
+            self._lone_note = nodes[0].node.metadata[KEY]
+        asked = self.synthesizer
+        if not run.is_small_talk:
+            asked = with_rules(
+                asked,
+                self.refusal,
+                has_web_text=any(map(is_from_web, nodes)),
+                wants_gap_line=self._wants_gap_line,
+                is_checked=bool(self.check),
+            )
+        try:
+            response = await self._synthesize(asked, nodes)
+        except ValueError as error:
+            # Where a structure was asked for, LlamaIndex's parser raises on a bare refusal, and quotes it.
+            if self._refusal_text not in str(error):
+                raise
+            response = self._refuse()
+        self._asked = asked
+        self._answers += 1
+        return response
+
+    async def _synthesize(self, synthesizer: BaseSynthesizer, nodes: list[NodeWithScore]) -> RESPONSE_TYPE:
+        return await self.run.calls.either(
+            synthesizer.synthesize,
+            synthesizer.asynthesize,
+            query=self.query,
+            nodes=nodes,
+            additional_source_nodes=self.extra_sources,
+        )
+
+    def _read(self, response: RESPONSE_TYPE) -> _Answer:
+        """Find a whole answer's gap, and make its text what the user is to see."""
+        assert not isinstance(response, Stream)
+        if isinstance(response, StructuredRefusal):
+            return _Answer(response, Gap(is_total=True))
+        if isinstance(response, PydanticResponse):
+            fields = texts_in(response.response and response.response.model_dump(mode="json"))
+            replies = [self._whole_reply(text) for text in fields if text.strip()]
+            gap = next((reply.gap for reply in replies if reply.gap), None)
+            return _Answer(response, gap, [reply.text for reply in replies if not reply.is_only_a_refusal])
+        if not response.response and not has_generator(self.synthesizer):
+            return _Answer(response)
+        return self._read_text(response)
+
+    def _read_text(self, response: Response) -> _Answer:
+        text = response.response or ""
+        if text == EMPTY or not text.strip():
+            self.run.warnings.append(NO_ANSWER if self._answers == 1 else "The second answer was empty.")
+            return _Answer(self._refuse(), Gap(is_total=True, is_wordless=True))
+        if text.startswith("Response 1: "):  # The "accumulate" modes answer from each node alone.
+            text = with_each_answer(text, self._refusal_if_empty)
+        reply = self._whole_reply(text)
+        gap = reply.gap
+        if gap and gap.is_total and (self.refusal is not None or not reply.text.strip()):
+            reply = self._whole_reply(self._refusal_text)
+        response.response = reply.text + self._stale_note(gap)
+        return _Answer(response, gap, _claims_in(reply))
+
+    def start_reply(self) -> Reply:
+        has_gap_rule = self._asked is not None and asks_for_gap_line(self._asked)
+        return Reply((self._refusal_text, DEFAULT_REFUSAL), has_gap_rule=has_gap_rule)
+
+    def _whole_reply(self, text: str) -> Reply:
+        reply = self.start_reply()
+        reply.add(text, is_last=True)
+        return reply
+
+    def _refusal_if_empty(self, answer: str) -> str:
+        if answer == EMPTY:
+            return self._refusal_text
+        return answer if self._whole_reply(answer).text.strip() else f"{answer}\n{self._refusal_text}"
+
+    def _stale_note(self, gap: Gap | None) -> str:
+        if gap and gap.is_total:
+            return ""
+        given = {node.node_id for node in self.run.nodes}
+        grades = (grade for grade in self.run.record().all_grades if grade.kept and grade.source_id in given)
+        reasons = dict.fromkeys(grade.stale for grade in grades if grade.stale)
+        return f"\n\n(This rests on a source that may be out of date: {'; '.join(reasons)}.)" if reasons else ""
+
+    # Answering again.
+
+    async def _fill_gaps(self, first: _Answer) -> _Answer:
+        best = last = first
+        while last.gap and (response := await self.answer_again(last.gap)):
+            last = self._read(response)
+            if not (last.gap and best.gap and last.gap.is_worse_than(best.gap)):
+                best = last
+        return best
+
+    @property
+    def may_answer_again(self) -> bool:
+        return self._asked is not None and (may_fill_gap(self.run) or self._has_added_gap_rule)
+
+    @property
+    def _has_added_gap_rule(self) -> bool:
+        return self._asked is not None and asks_for_gap_line(self._asked) and not asks_for_gap_line(self.synthesizer)
+
+    async def answer_again(self, gap: Gap) -> RESPONSE_TYPE | None:
+        """Search for what is missing, and answer once more. None if the last answer stands."""
+        if gap.is_garbled and self._has_added_gap_rule and self._answers == 1:
+            # Such a line is no reason to search, and more text would only distract such a model. Ask as plain RAG does.
+            self._wants_gap_line = False
+            self.run.index = None
+            return await self._generate_again()
+        # A synthesizer that answers from each node alone would only refuse the same nodes again.
+        start_afresh = gap.is_total and isinstance(self.synthesizer, Accumulate)
+        evidence = await search_again(self.run, sources_for_gap(self.run), gap, start_afresh=start_afresh)
+        if evidence is None:
+            return None
+        if start_afresh:
+            self.context = ()
+        await self._take(evidence)
+        return await self._generate_again()
+
+    async def _answer_with_more_support(self) -> _Answer | None:
+        """After a search of the sources that are left and of the engine's retriever. None if the last answer stands."""
+        if self.retry_source is None:
+            return None
+        run = self.run
+        run.warnings.append(RETRIED)
+        sources = sources_left(run)
+        retriever = self.retry_source()
+        if not any(source.name == retriever.name for source in run.parts.sources):
+            sources.append(retriever)
+        if evidence := await search_again(run, sources):
+            await self._take(evidence)
+        tell_generator(run.nodes[0], "answer_caution", _RETRY_CAUTION)
+        response = await self._generate_again()
+        return None if response is None else self._read(response)
+
+    async def _take(self, evidence: Evidence) -> None:
+        self._earlier_notes += [node.node.metadata[KEY] for node in self.run.nodes]
+        self.run.evidence = evidence
+        added_by_caller = [node for node in self.context if KEY not in node.node.metadata]
+        self.context = [*evidence.nodes, *added_by_caller] if added_by_caller else ()
+        if self.on_new_evidence:
+            await self.on_new_evidence()
+
+    async def _generate_again(self) -> RESPONSE_TYPE | None:
+        try:
+            return await self._generate()
+        except Exception as error:
+            self.let_last_answer_stand(error)
+            return None
+
+    def let_last_answer_stand(self, error: Exception) -> None:
+        self.run.warnings.append(f"The first answer stands, because the second failed: {describe_error(error)}")
+
+    # How the question ends.
+
+    async def _ending_of(self, answer: _Answer) -> Ending:
+        unsupported = await self._check(answer.claims)
+        if answer.gap and answer.gap.is_total:
+            return Ending(refused_by="generator", unsupported=unsupported)
+        outcome = AnswerOutcome.PARTIAL if answer.gap else self._origin_of(answer.claims)
+        return Ending(outcome=outcome, unsupported=unsupported)
+
+    def _origin_of(self, claims: Sequence[str]) -> AnswerOutcome | None:
+        run = self.run
+        if not (claims and run.nodes and self._asked) or run.is_small_talk:
+            return None
+        if _rests_on_fallback(run, " ".join(claims)):
+            return AnswerOutcome.FALLBACK
+        # An answer vouches for doubtful documents only if the generator could have said that they fall short.
+        if run.final_verdict is Verdict.CORRECT or can_report_gap(self._asked, self.refusal):
+            return AnswerOutcome.DOCUMENTS
+        if run.parts.policy.answers_first:
+            run.warnings.append(NEVER_REFUSES)
+        return None
+
+    async def _check(self, claims: Sequence[str]) -> tuple[str, ...]:
+        """The sentences that the evidence does not support."""
+        nodes = self.context or self.run.nodes
+        if not (self.check and claims and nodes) or self.run.is_small_talk:
+            return ()
+        return await check_answer(self.run, self.check, claims, nodes)
+
+    async def _end_with(self, ending: Ending) -> bool:
+        """Returns whether the policy had a refusal passed to a person."""
+        run = self.run
+        run.ending = ending
+        may_hand_over = self.retry_source is not None and run.parts.policy.hands_over_late and not run.is_small_talk
+        if not (run.refused and may_hand_over):
+            return False
+        run.ending = await hand_over(run)
+        return True
+
+    @property
+    def exact_refusal(self) -> str | None:
+        return None if self._asked is None else self.refusal
+
+    @property
+    def _refusal_text(self) -> str:
+        return self.refusal or DEFAULT_REFUSAL
+
+    def _refuse(self) -> RESPONSE_TYPE:
+        run = self.run
+        text = run.ending.message or self._refusal_text
+        response = fixed_response(text, self.synthesizer, {KEY: self._lone_note}, is_async=run.calls is AWAITING)
+        response.source_nodes = list(run.nodes)
+        return response
+
+
+class ShadowAnswering(Answering):
+    """In shadow mode the answer is a stock engine's. It is only checked and reported."""
+
+    async def _generate(self) -> RESPONSE_TYPE:
+        nodes = list(self.context or self.run.nodes)
+        response = await self._synthesize(self.synthesizer, nodes)
+        if not nodes:
+            response.metadata = {**(response.metadata or {}), KEY: self._lone_note}
+        return response
+
+    def start_reply(self) -> Reply:
+        """A gap line is hidden only if the user's own template asks for one."""
+        has_gap_rule = asks_for_gap_line(self.synthesizer)
+        return Reply((self._refusal_text, DEFAULT_REFUSAL), has_gap_rule=has_gap_rule, is_verbatim=not has_gap_rule)
+
+    def _read_text(self, response: Response) -> _Answer:
+        reply = self._whole_reply(response.response or "")
+        response.response = response.response and reply.text
+        return _Answer(response, claims=_claims_in(reply))
+
+    async def _finish(self, first: RESPONSE_TYPE) -> RESPONSE_TYPE:
+        await self._flag(self._read(first).claims)
+        return first
+
+    async def finish_stream(self, reply: Reply) -> str:
+        await self._flag(_claims_in(reply))
+        return ""
+
+    async def _flag(self, claims: Sequence[str]) -> None:
+        """Check the answer now, or once the query has been graded in the background."""
+        nodes = [copy_of(node) for node in self.context or self.run.nodes]
+        if not (self.check and claims and nodes) or self.run.is_small_talk:
+            return
+        flag = partial(_flag_unsupported, check=self.check, claims=claims, nodes=nodes)
+        if not self.run.skipped:
+            await flag(self.run)
+        elif self.run.shadowing:
+            self.run.shadowing.after_grading(flag)
+
+
+async def _flag_unsupported(
+    run: Run, check: CheckAnswer, claims: Sequence[str], nodes: Sequence[NodeWithScore]
+) -> None:
+    run.ending = replace(run.ending, unsupported=await check_answer(run, check, claims, nodes))
+
 
 def _claims_in(reply: Reply) -> list[str]:
     return [] if reply.is_only_a_refusal or reply.text == EMPTY else [without_thinking(reply.text)]
 
 
-def _find_origin(run: Run, answer: str) -> AnswerOutcome:
-    """Whether an answer came from the documents or from a fallback.
-
-    Given evidence of both, it came from the one that holds more of its words. With as many in each, it came from the
-    fallback if the search raised the verdict.
-    """
-    given = [(graded, graded.text[slice(*span)]) for graded, kept in run.evidence.items() for span in kept.spans]
-    found = [text for graded, text in given if graded.source and not graded.source.retry]
-    own = [text for graded, text in given if not graded.source or graded.source.retry]
-    for node in run.resumed.nodes if run.resumed else ():
-        (own if node.node.metadata[KEY]["origin"] == LOCAL else found).append(text_of(node))
+def _rests_on_fallback(run: Run, answer: str) -> bool:
+    """Given evidence of both kinds, an answer rests on the kind that holds more of its words."""
+    own: list[str] = []
+    found: list[str] = []
+    for graded, shown in run.evidence.shown.items():
+        texts = found if graded.source and not graded.source.retry else own
+        texts += (graded.text[start:end] for start, end in shown.spans)
+    for node in run.evidence.given:
+        texts = own if node.node.metadata[KEY]["origin"] == LOCAL else found
+        texts.append(text_of(node))
     if not found or not own or run.searched_after_gap:
-        return AnswerOutcome.FALLBACK if found else AnswerOutcome.DOCUMENTS
+        return bool(found)
+
     said = set(content_words(answer)) - set(content_words(run.question))
-    in_found, in_own = (len(said.intersection(content_words(" ".join(texts)))) for texts in (found, own))
-    is_found = (in_found, run.final_verdict.rank) > (in_own, run.judgement.verdict.rank)
-    return AnswerOutcome.FALLBACK if is_found else AnswerOutcome.DOCUMENTS
-
-
-def _texts_in(output: object) -> Iterator[str]:
-    """Each string and number of a dumped model, as text."""
-    if isinstance(output, dict | list):
-        for item in output.values() if isinstance(output, dict) else output:
-            yield from _texts_in(item)
-    elif isinstance(output, str | int | float) and not isinstance(output, bool):
-        yield str(output)
-
-
-# LlamaIndex has no public way to read or set a synthesizer's type of response, so these two use its privates.
-
-
-def with_streaming(synthesizer: BaseSynthesizer, streaming: bool) -> BaseSynthesizer:
-    """A shallow copy that streams or does not. The original may be serving other requests."""
-    twin = copy(synthesizer)
-    twin._streaming = streaming
-    return twin
-
-
-def _fixed_response(
-    text: str, synthesizer: BaseSynthesizer, metadata: dict[str, Any], *, is_async: bool
-) -> RESPONSE_TYPE:
-    """A fixed text, in the type of response that `synthesizer` would give."""
-
-    async def stream() -> AsyncGenerator[str, None]:
-        yield text
-
-    if getattr(synthesizer, "_streaming", False):
-        if is_async:
-            return AsyncStreamingResponse(stream(), metadata=metadata)
-        return StreamingResponse((part for part in [text]), metadata=metadata)
-    if is_structured(synthesizer):
-        return StructuredRefusal(None, metadata=metadata, refusal=text)
-    return Response(text, metadata=metadata)
+    in_found = len(said.intersection(content_words(" ".join(found))))
+    in_own = len(said.intersection(content_words(" ".join(own))))
+    if in_found == in_own:
+        return run.final_verdict.rank > run.ruling.verdict.rank
+    return in_found > in_own

@@ -13,8 +13,8 @@ from typing import Any, Protocol, TypeVar
 
 from llama_index.core.base.response.schema import RESPONSE_TYPE, AsyncStreamingResponse, Response, StreamingResponse
 
-from llama_index_crag.answer.gap import Gap
 from llama_index_crag.answer.reply import Reply
+from llama_index_crag.correction.late_search import Gap
 from llama_index_crag.runtime.calls import BLOCKING, run_blocking
 
 T = TypeVar("T")
@@ -69,7 +69,8 @@ class _Draft:
     """One streamed answer, read as far as is needed."""
 
     def __init__(self, response: RESPONSE_TYPE, reply: Reply) -> None:
-        self.reply, self._read = reply, _reader_of(response)
+        self.reply = reply
+        self._read = _reader_of(response)
         self._waiting: deque[str] = deque()
         self._has_ended = False
 
@@ -98,11 +99,13 @@ class _FollowedStream:
     """It never holds the response, which would keep an abandoned stream alive."""
 
     def __init__(self, response: Stream, owner: StreamOwner) -> None:
-        self._owner, self._draft = owner, _Draft(response, owner.start_reply())
-        self._source_nodes, self._metadata = response.source_nodes, response.metadata
+        self._owner = owner
+        self._draft = _Draft(response, owner.start_reply())
+        self._source_nodes = response.source_nodes
+        self._metadata = response.metadata
         self._is_async = isinstance(response, AsyncStreamingResponse)
         self._is_holding = owner.may_answer_again or owner.exact_refusal is not None
-        self._is_finished, self._is_published = False, False
+        self._is_finished = self._is_published = False
         self._shown: list[str] = []
         self._failure: Exception | None = None
         # The stream may be read, or dropped, outside the caller's context, which names the tenant.
@@ -157,8 +160,8 @@ class _FollowedStream:
 
     async def _choose_answer(self) -> None:
         """Before anything is shown: after a gap, change to a further answer, or else to the user's own refusal."""
-        owner, gap = self._owner, await self._draft.read_opening()
-        last_gap = gap
+        owner = self._owner
+        gap = last_gap = await self._draft.read_opening()
         while last_gap and (further := await self._in_callers_context(owner.answer_again, last_gap)):
             draft = _Draft(further, owner.start_reply())
             try:
@@ -168,7 +171,8 @@ class _FollowedStream:
                 break
             if last_gap and gap and last_gap.is_worse_than(gap):
                 continue
-            self._draft, gap = draft, last_gap
+            self._draft = draft
+            gap = last_gap
             # In place, since a chat response or a tool's output may share them.
             self._source_nodes[:] = further.source_nodes
             if self._metadata is not None:

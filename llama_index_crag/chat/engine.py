@@ -36,7 +36,7 @@ from llama_index_crag.postprocessor import CorrectivePostprocessor, Fallback
 from llama_index_crag.runtime.calls import AWAITING, BLOCKING, Calls, run_blocking
 from llama_index_crag.runtime.llm_caller import LLMCaller
 from llama_index_crag.runtime.nodes import text_of
-from llama_index_crag.runtime.options import check_type, parameter_names
+from llama_index_crag.runtime.options import checked, parameter_names
 from llama_index_crag.sources import RetrieverSource
 from llama_index_crag.stores.base import StoreError
 from llama_index_crag.text.clean import one_line, printable
@@ -70,9 +70,11 @@ class _Turn:
     @property
     def sources(self) -> list[ToolOutput]:
         """As the stock engine lists them."""
-        nodes, asked = self.response.source_nodes, {"message": self.question}
+        nodes = self.response.source_nodes
         texts = "\n\n".join(node.get_content() for node in nodes)
-        return [ToolOutput(tool_name="retriever", content=texts, raw_input=asked, raw_output=nodes)]
+        return [
+            ToolOutput(tool_name="retriever", content=texts, raw_input={"message": self.question}, raw_output=nodes)
+        ]
 
 
 class CorrectiveChatEngine(BaseChatEngine):
@@ -82,33 +84,10 @@ class CorrectiveChatEngine(BaseChatEngine):
     server builds one for each conversation with this constructor, over a query engine that they all share. A turn that
     fails, or a stream that is not read to its end, is not remembered.
 
-    **The generator** gets what it gets in the stock engine: the context prompt with the evidence, the system prompt,
-    whatever the memory recalls, and the message as it was typed. The oldest turns are left out where they would leave
-    no room for evidence. Each turn has the gap line and the deeper look of `CorrectiveQueryEngine`. The line is never
-    shown, and never enters the memory. In shadow mode every prompt is the stock engine's, and no facts are kept.
-
-    **Follow-ups.** One LLM call words a question that stands alone, which is what is retrieved, graded and searched.
-    If that fails, a message that seems to point back is put after the last question. A third party is sent no word of
-    it that the user did not type, as `Privacy` describes.
-
-    **Messages that seek nothing** in the documents, such as "What was my first question?", are recognised by the same
-    call. They count as small talk, so they are neither refused nor searched. For a first message that call is made
-    only just before a search or a refusal.
-
-    **Rewording.** The call also recognises a wish, such as "in French", for the last answer in another form. The
-    generator then gets the evidence that this answer rested on, and nothing is retrieved. The response has the same
-    sources, and its correction's `request` is `follow_up`. If this object did not give that answer, its question is
-    retrieved again. After a gap line, the message is searched for in the index and then in the fallback.
-
-    **Contradictions.** Each turn's evidence is compared with the facts that earlier turns kept. A local test, which
-    knows only English, pairs strips that have a like subject but a different number, name or negation. The local judge
-    drops the pairs that agree, and one LLM call confirms at most 8 of the rest. Without an LLM, a pair counts only if
-    both strips plainly have the same subject.
-
-    The answer then ends with a notice in English. It says that an earlier answer was wrong or is out of date, if that
-    rested on an unverified fact or on a document that has changed since. Otherwise it says that two sources disagree.
-    The current evidence stays as it is, and nothing is searched. `response.metadata["notices"]` lists the notices, and
-    the monitor's record of the answer is without them.
+    The generator gets what it gets in the stock engine: the evidence, the system prompt, whatever the memory recalls,
+    and the message as it was typed. One LLM call reads each follow-up, to find what to retrieve, or that nothing need
+    be. If the evidence contradicts a fact of an earlier turn, the answer ends with a notice, which
+    `response.metadata["notices"]` lists too.
 
     Args:
         query_engine: Retrieves, corrects and answers. It is not changed, so many conversations may share it.
@@ -132,11 +111,9 @@ class CorrectiveChatEngine(BaseChatEngine):
             it is one line of at most 400 characters.
         skip_condense: Whether to retrieve for every message as it is. Each is then read as a first message is.
         verbose: Whether to print the question that each message was read as.
-
-    Raises:
-        TypeError: If an argument is of the wrong kind.
     """
 
+    @checked
     def __init__(
         self,
         query_engine: CorrectiveQueryEngine,
@@ -153,11 +130,6 @@ class CorrectiveChatEngine(BaseChatEngine):
         skip_condense: bool = False,
         verbose: bool = False,
     ) -> None:
-        if not isinstance(query_engine, CorrectiveQueryEngine):
-            raise TypeError(f"Expected a CorrectiveQueryEngine, not {type(query_engine).__name__}; or use from_index.")
-        if not isinstance(keeper, FactKeeper | None):
-            raise TypeError(f"keeper= takes a FactKeeper, as in FactKeeper(store); got {type(keeper).__name__}.")
-        check_type("system_prompt=", system_prompt, str | None, "a string")
         self.query_engine = query_engine
         self.callback_manager = query_engine.callback_manager
         self.keeper = keeper or FactKeeper()
@@ -165,12 +137,13 @@ class CorrectiveChatEngine(BaseChatEngine):
         self.memory = Transcript() if memory is None else memory
         self._llm = None if llm is None else LLMCaller(llm)
         self._prompts = ChatPrompts(
-            (system_prompt or "").strip(),
-            as_template("context_prompt", context_prompt),
-            as_template("context_refine_prompt", context_refine_prompt),
+            system=(system_prompt or "").strip(),
+            context=as_template(context_prompt),
+            context_refine=as_template(context_refine_prompt),
         )
-        self._reader = Reader(self._llm, as_template("condense_prompt", condense_prompt), self._prompts.system)
-        self._skip_condense, self._verbose = skip_condense, verbose
+        self._reader = Reader(self._llm, as_template(condense_prompt), self._prompts.system)
+        self._skip_condense = skip_condense
+        self._verbose = verbose
         self._last: Answered | None = None
         self._from_web: deque[str] = deque(maxlen=_REMEMBERED_PAGES)
         self._words_of_documents: set[str] = set()
@@ -192,20 +165,14 @@ class CorrectiveChatEngine(BaseChatEngine):
     ) -> Self:
         """Replaces `index.as_chat_engine(chat_mode="condense_plus_context", ...)`, and takes its options.
 
+        `corrector`, `fallback`, `grader_llm` and `check_answer` are as for `CorrectiveQueryEngine.from_args`.
+
         Args:
             index: Any LlamaIndex index.
-            corrector: Your own `CorrectivePostprocessor`. By default one is built from the next two arguments.
-            fallback: Where to search when the index falls short, as for `CorrectiveQueryEngine`.
-            grader_llm: Settles the grades of which the local grader is unsure.
             llm: Writes the answers, and is the constructor's `llm` too. By default it is `Settings.llm`.
-            check_answer: Whether and how to check each answer against its evidence.
             chat_mode: "condense_plus_context" or "best", which mean the same here.
             **options: The constructor's, such as `system_prompt` and `memory`, and those of
                 `CorrectiveQueryEngine.from_index`, such as `similarity_top_k`, `node_postprocessors` and `refusal`.
-
-        Raises:
-            TypeError: If an option is not known.
-            ValueError: For another chat mode.
         """
         if chat_mode not in (ChatMode.CONDENSE_PLUS_CONTEXT, ChatMode.BEST):
             raise ValueError(
@@ -235,23 +202,15 @@ class CorrectiveChatEngine(BaseChatEngine):
     ) -> Self:
         """Replaces `CondensePlusContextChatEngine.from_defaults`, and takes its arguments in the same order.
 
+        They are as in the constructor, but for these.
+
         Args:
             retriever: Any LlamaIndex retriever.
             llm: Writes the answers, and is the constructor's `llm` too. By default it is `Settings.llm`.
             chat_history: Messages to start from. As in the stock engine, they are ignored if `memory` is given.
-            memory: As in the constructor.
-            system_prompt: As in the constructor.
-            context_prompt: As in the constructor.
-            context_refine_prompt: As in the constructor.
-            condense_prompt: As in the constructor.
-            skip_condense: As in the constructor.
             node_postprocessors: They run before the correction.
-            verbose: As in the constructor.
             **options: The constructor's `keeper` and `conversation_id`, and those of
                 `CorrectiveQueryEngine.from_args`, such as `corrector`, `fallback` and `callback_manager`.
-
-        Raises:
-            TypeError: If an option is not known.
         """
         own, others = _split_options(options)
         return cls(
@@ -323,7 +282,8 @@ class CorrectiveChatEngine(BaseChatEngine):
     async def _begin_turn(self, calls: Calls, message: str, history: History, *, streaming: bool) -> _Turn:
         if not isinstance(message, str):
             raise TypeError(f"A message is a string; got {type(message).__name__}.")
-        memory, key = self.memory, self.keeper.key(self.conversation_id)
+        memory = self.memory
+        key = self.keeper.key(self.conversation_id)
         run = self.query_engine.start_run(calls)
         if not run.shadow:
             run.parts.limits.check_question(message)
@@ -348,8 +308,9 @@ class CorrectiveChatEngine(BaseChatEngine):
                 last.resume(run, message)
                 notices += last.notices
             else:
-                run = await engine.retrieve_and_correct(run, QueryBundle(reading.question))
-        if keeps_facts := not (run.refused or run.passed_through or run.shadow):
+                await engine.retrieve_and_correct(run, QueryBundle(reading.question))
+        keeps_facts = not (run.refused or run.passed_through or run.shadow)
+        if keeps_facts:
             try:
                 facts += await self.keeper.load(calls, key)
             except StoreError:
@@ -422,11 +383,14 @@ class CorrectiveChatEngine(BaseChatEngine):
 
     async def _keep_facts(self, run: Run, key: str, facts: list[Fact]) -> None:
         """With them go the answer's unsupported claims, so that a later turn can own up to them."""
-        if run.answered_from is AnswerOutcome.DOCUMENTS:  # So no later turn can blame this answer on a page.
-            unused = {source_of(graded) for graded in run.evidence if graded.external}
+        if run.ending.outcome is AnswerOutcome.DOCUMENTS:  # So no later turn can blame this answer on a page.
+            unused = {source_of(graded) for graded in run.evidence.shown if graded.external}
             facts = [fact for fact in facts if fact.source not in unused]
-        claimed = () if run.refused else run.unsupported
-        claims = [Fact(text[:LONGEST], ANSWER, self.keeper.clock(), 0.0, State.UNVERIFIED) for text in claimed]
+        claimed = () if run.refused else run.ending.unsupported
+        now = self.keeper.clock()
+        claims = [
+            Fact(text[:LONGEST], source=ANSWER, time=now, confidence=0.0, state=State.UNVERIFIED) for text in claimed
+        ]
         with suppress(StoreError):  # The store logs its own outage.
             await self.keeper.save(run.calls, key, list({fact.key: fact for fact in (*claims, *facts)}.values()))
 
@@ -462,8 +426,10 @@ def _chat_stream(calls: Calls, turn: _Turn) -> ChatStream:
         return ChatResponse(message=ChatMessage(role=MessageRole.ASSISTANT, content=text), delta=delta)
 
     async def close() -> None:
-        chat.source_nodes, chat.sources = response.source_nodes, turn.sources
-        chat.metadata, chat.is_done = turn.metadata, True
+        chat.source_nodes = response.source_nodes
+        chat.sources = turn.sources
+        chat.metadata = turn.metadata
+        chat.is_done = True
         await turn.end(text)
 
     def stream() -> ChatResponseGen:

@@ -78,7 +78,7 @@ _FACTS_JSON = TypeAdapter(list[Fact])
 def facts_in(run: Run, now: float) -> list[Fact]:
     """The evidence's strips that bear on the question. Only those of own, current, Correct text are verified."""
     facts = {}
-    for graded in run.evidence:
+    for graded in run.evidence.shown:
         if graded.verdict is Verdict.INCORRECT and run.final_verdict is not Verdict.INCORRECT:
             continue  # Trimming spared it, but the answer has better evidence to rest on.
         is_verified = graded.verdict is Verdict.CORRECT and not graded.stale and not graded.external
@@ -130,7 +130,7 @@ def _find_headings(text: str) -> set[Span]:
 
 
 def _strips_given(run: Run, graded: Graded) -> list[Span]:
-    spans = run.evidence[graded].spans
+    spans = run.evidence.spans_of(graded)
     return [(start + a, start + b) for start, end in spans for a, b in split_into_strips(graded.text[start:end])]
 
 

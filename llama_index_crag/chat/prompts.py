@@ -12,7 +12,6 @@ from llama_index.core.prompts import BasePromptTemplate, ChatPromptTemplate, Pro
 from llama_index_crag.answer.prompts import WithSystemText, is_stock_template, room_in
 from llama_index_crag.chat.memory import latest_that_fit
 from llama_index_crag.engine import CorrectiveQueryEngine
-from llama_index_crag.runtime.options import check_type
 from llama_index_crag.strips.refiner import count_tokens
 
 Prompt = str | PromptTemplate | None
@@ -24,9 +23,10 @@ _ROOM_FOR_EVIDENCE = 3000
 """Tokens that a long conversation leaves free. In a small window it leaves a tenth, less than the stock memory does."""
 
 
-def as_template(name: str, prompt: Prompt) -> PromptTemplate | None:
-    check_type(f"{name}=", prompt, str | PromptTemplate | None, "a string or a PromptTemplate")
-    return (PromptTemplate(prompt) if prompt else None) if isinstance(prompt, str) else prompt
+def as_template(prompt: Prompt) -> PromptTemplate | None:
+    if isinstance(prompt, str):
+        return PromptTemplate(prompt) if prompt else None
+    return prompt
 
 
 @dataclass(frozen=True)

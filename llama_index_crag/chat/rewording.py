@@ -37,10 +37,10 @@ class Answered:
         last = self.correction
         run.resume(
             Correction(
-                message,
-                last.verdict,
-                last.final_verdict,
-                last.confidence,
+                question=message,
+                verdict=last.verdict,
+                final_verdict=last.final_verdict,
+                confidence=last.confidence,
                 nodes=tuple(map(copy_of, last.nodes)),
                 request=RequestKind.FOLLOW_UP,
                 grades=tuple(grade for grade in last.all_grades if grade.kept),

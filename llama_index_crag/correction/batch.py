@@ -8,12 +8,11 @@ from functools import partial
 from llama_index.core.schema import NodeWithScore
 from tqdm.auto import tqdm
 
-from llama_index_crag.correction.grade import admit_retrieval, judge_without_grading, nodes_to_grade
+from llama_index_crag.correction.grade import admit, nodes_to_grade, rule_without_grading
 from llama_index_crag.correction.record import Correction, Stage
 from llama_index_crag.correction.run import Run, traced
 from llama_index_crag.errors import GradingError
 from llama_index_crag.graders.base import Pair, ask_many
-from llama_index_crag.runtime.options import check_count
 from llama_index_crag.runtime.scope import counting
 from llama_index_crag.runtime.tracing import Description
 
@@ -33,7 +32,8 @@ async def correct_batch(
     start_run: Callable[[], Run], correct_one: CorrectOne, pairs: Iterable[Pair], workers: int, show_progress: bool
 ) -> list[Correction]:
     """One correction for each pair, in order. A pair that fails gives a refused, ungraded one that says why."""
-    check_count("workers", workers)
+    if not isinstance(workers, int) or workers < 1:
+        raise ValueError(f"workers must be a whole number, at least 1; got {workers!r}.")
     listed = [_check_pair(place, pair) for place, pair in enumerate(pairs)]
     corrections: list[Correction] = []
     ungraded: list[GradingError] = []
@@ -68,17 +68,21 @@ async def correct_batch(
 async def _grade_together(first: Run, runs: Mapping[Run, Pair]) -> None:
     """Give each run that needs them its grades, and its share of the time that they took."""
     wanted: dict[Run, Pair] = {}
-    for run, pair in runs.items():
+    for run, (question, retrieved) in runs.items():
+        run.is_in_batch = True
         with suppress(TypeError, ValueError):  # Raised again, and recorded, when the pair is corrected.
-            admit_retrieval(run, *pair)
-            if not judge_without_grading(run) and (nodes := nodes_to_grade(run.local)):
+            run.read_question(question)
+            admitted = admit(run, retrieved)
+            nodes = nodes_to_grade(admitted)
+            if nodes and not rule_without_grading(run, admitted):
                 wanted[run] = run.question, nodes
     started = time.perf_counter()
     with counting(callbacks=first.callbacks):
         rows = await ask_many(first.calls, first.parts.grader, list(wanted.values()))
     seconds = time.perf_counter() - started
     for run, grades in zip(wanted, rows, strict=True):
-        run.batch_grades, run.seconds = grades, seconds / len(rows)
+        run.batch_grades = grades
+        run.seconds = seconds / len(rows)
         run.stages.append(Stage("grade", round(run.seconds, 6)))
 
 

@@ -9,13 +9,12 @@ from llama_index.core.schema import MetadataMode, NodeWithScore
 
 from llama_index_crag.correction.grade import admit, grade, has_grader_failed
 from llama_index_crag.correction.notes import tell_generator
-from llama_index_crag.correction.record import Hop, Outcome
-from llama_index_crag.correction.refine import Strips
-from llama_index_crag.correction.run import Graded, Run, traced
-from llama_index_crag.correction.search import may_help, outcome_of, without_duplicates
+from llama_index_crag.correction.record import Hop, SearchOutcome
+from llama_index_crag.correction.run import Graded, Run, Strips, traced
+from llama_index_crag.correction.search import is_past_deadline, may_help, outcome_of, without_duplicates
 from llama_index_crag.correction.spans import describe_look
 from llama_index_crag.runtime.nodes import is_media, text_of
-from llama_index_crag.runtime.scope import time_left, within_deadline
+from llama_index_crag.runtime.scope import within_deadline
 from llama_index_crag.runtime.secrets import describe_error
 from llama_index_crag.sources.keywords import Keywords
 from llama_index_crag.sources.own_index import Candidate, OwnIndex, fuse
@@ -37,7 +36,7 @@ _LEAST_ROOM = 50
 
 
 def may_look_deeper(run: Run) -> bool:
-    return run.index is not None and not run.shadow and run.parts.policy.may_search_late(run.judgement)
+    return run.index is not None and run.parts.policy.may_search_late(run.ruling)
 
 
 async def look_deeper(run: Run) -> Strips:
@@ -66,31 +65,33 @@ async def look_deeper_after_gap(run: Run, query: str, staying: Strips, *, is_par
 
 def _is_promising(graded: Graded) -> bool:
     """Most text on the question's topic is Ambiguous, so only the upper half of that band is worth a call."""
-    score, scale = graded.grade.score, graded.thresholds
-    return score is None or score >= (scale.incorrect + scale.correct) / 2
+    middle = (graded.thresholds.incorrect + graded.thresholds.correct) / 2
+    return graded.grade.score is None or graded.grade.score >= middle
 
 
 @traced("look_deeper", describe_look)
 async def _look(
     run: Run, index: OwnIndex, query: str, staying: Strips, *, after_gap: bool
 ) -> tuple[dict[Graded, Candidate], Strips]:
-    budget, left = min(_allowance(run) * (2 if after_gap else 1), _room(run, index, staying)), time_left()
-    if budget < _LEAST_ROOM or (left is not None and left <= 0):
+    allowance = 2 * _allowance(run) if after_gap else _allowance(run)
+    budget = min(allowance, _room(run, index, staying))
+    if budget < _LEAST_ROOM or is_past_deadline():
         return {}, {}
-    hop = Hop(INDEX, query, Outcome.NOTHING, after_refusal=after_gap)
+    hop = Hop(INDEX, query, SearchOutcome.NOTHING, after_refusal=after_gap)
     try:
         with run.stage("look deeper"):
             beside = _nodes_to_look_beside(run, staying)
             found = await within_deadline(run.calls, partial(index.candidates, run.calls, query, beside))
     except Exception as failure:
-        run.warnings.append(f"Could not look deeper: {(error := describe_error(failure))}")
-        run.looks.append((replace(hop, outcome=Outcome.FAILED, error=error), []))
+        error = describe_error(failure)
+        run.warnings.append(f"Could not look deeper: {error}")
+        run.looks.append((replace(hop, outcome=SearchOutcome.FAILED, error=error), []))
         return {}, {}
     shortlist = _shortlist(run, found)
     graded = list(shortlist)
     # A grader that could not read the question may still read the generator's query.
     if graded and (query or not has_grader_failed(run.local)):
-        graded = await grade(run, graded, "grade candidates", question=query)
+        graded = await grade(run, graded, stage="grade candidates", question=query)
     if index.needs_other_words:  # Its results may be computed, as a bare sum is, and mean nothing without their query.
         for each in graded:
             tell_generator(each.node, "found_for", query)
@@ -133,7 +134,7 @@ def _shortlist(run: Run, found: Sequence[Candidate]) -> dict[Graded, Candidate]:
     # Together with the retrieved nodes, since one node may make another stale or misnamed.
     admitted = admit(run, [*(each.node for each in found), *(graded.node for graded in run.local)])
     candidates = dict(zip(admitted, found, strict=False))
-    in_part = [g for g, kept in run.chosen.items() if kept.spans != ((0, len(g.text)),) and g.source is None]
+    in_part = [g for g, kept in run.evidence.chosen.items() if kept.spans != ((0, len(g.text)),) and g.source is None]
     done = [graded for graded in run.known if graded not in in_part]
     done_ids = {graded.node.node_id for graded in done}
     new = [g for g in without_duplicates(list(candidates), done) if g.usable and g.gradable]
@@ -142,7 +143,7 @@ def _shortlist(run: Run, found: Sequence[Candidate]) -> dict[Graded, Candidate]:
 
 
 def _may_be_added(run: Run, graded: Graded, candidate: Candidate) -> bool:
-    if not run.parts.policy.accepts_ambiguous(run.judgement):
+    if not run.parts.policy.accepts_ambiguous(run.ruling):
         return graded.verdict is Verdict.CORRECT
     # The chunk that goes on from a helpful one need not look related to the question.
     return may_help(run, graded) or (run.only_suspects(graded) and (bool(candidate.side) or not graded.is_off_topic))
@@ -150,12 +151,12 @@ def _may_be_added(run: Run, graded: Graded, candidate: Candidate) -> bool:
 
 def _best_pieces(run: Run, query: str, candidates: dict[Graded, Candidate], staying: Strips, budget: int) -> Strips:
     """The best pieces that fit. Those of a node that is in the evidence already are joined to what it has there."""
-    shown = {(graded.node.node_id, graded.text): graded for graded in run.chosen}
+    shown = {(graded.node.node_id, graded.text): graded for graded in run.evidence.chosen}
     chosen: dict[Graded, Kept] = {}
     for graded, piece in _rank_pieces(query, candidates):
         holder = shown.get((graded.node.node_id, graded.text), graded)
         start, end = graded.passage.extent(piece.strips)
-        if any(a <= start and end <= b for a, b in run.chosen.get(holder, Kept()).spans):
+        if any(a <= start and end <= b for a, b in run.evidence.chosen.get(holder, Kept()).spans):
             continue
         holder = holder if holder in staying else graded
         before = chosen.get(holder) or staying.get(holder, Kept())
@@ -163,9 +164,11 @@ def _best_pieces(run: Run, query: str, candidates: dict[Graded, Candidate], stay
         after = Kept(merge_spans(graded.text, (*before.spans, *spans)))
         cost = _tokens_of(graded, after) - _tokens_of(graded, before)
         if cost > budget and not chosen and not before.spans and run.parts.refiner.trim:
-            after, cost = _cut_to(budget, query, graded, after), budget
+            after = _cut_to(budget, query, graded, after)
+            cost = budget
         if 0 < cost <= budget and after.spans:
-            chosen[holder], budget = after, budget - cost
+            chosen[holder] = after
+            budget -= cost
     return chosen
 
 

@@ -1,6 +1,6 @@
 """Grading private copies of nodes, and the rules that turn their grades into a verdict."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from statistics import fmean
 
@@ -8,9 +8,9 @@ from llama_index.core.schema import NodeWithScore
 
 from llama_index_crag.correction.naming import misnamed
 from llama_index_crag.correction.notes import guard_metadata
-from llama_index_crag.correction.record import Judgement
+from llama_index_crag.correction.record import Ruling
 from llama_index_crag.correction.run import NOTHING_RETRIEVED, UNGRADED, UNKNOWN_CONFIDENCE, Graded, Run, traced
-from llama_index_crag.correction.spans import describe_grading, describe_retrieval
+from llama_index_crag.correction.spans import describe_grading
 from llama_index_crag.graders.base import NODE_UNREADABLE, STEPPED_DOWN, Grade, ask_grader
 from llama_index_crag.runtime.nodes import copy_of, has_image, is_blank, text_of
 from llama_index_crag.sources.base import Source
@@ -20,47 +20,44 @@ from llama_index_crag.verdict import Verdict, rescale
 _NO_TIME = Grade(None, "the local models could not meet Limits(deadline=...)")
 
 
-def admit_retrieval(run: Run, question: str, nodes: Sequence[NodeWithScore]) -> None:
-    run.read_question(question)
-    run.local = admit(run, nodes)
+@traced("grade", lambda result, run, *given: describe_grading(run, *result))
+async def grade_retrieval(run: Run, admitted: list[Graded]) -> tuple[list[Graded], Ruling]:
+    """The retrieved nodes with their grades, where they need any, and the verdict on them."""
+    if ruling := rule_without_grading(run, admitted):
+        return admitted, ruling
+    group = await grade(run, admitted, stage="grade", grades=run.batch_grades)
+    ruling = reach_verdict(group, run.parts.policy.combine)
+    may_be_refused = ruling.stale or not run.parts.policy.accepts_ambiguous(ruling)
+    if ruling.verdict is Verdict.AMBIGUOUS and may_be_refused:
+        group = _without_guesses(run, group)
+        ruling = reach_verdict(group, run.parts.policy.combine)
+    return group, ruling
 
 
-@traced("grade", describe_retrieval)
-async def grade_retrieval(run: Run) -> None:
-    """Grade the retrieved nodes, where that is needed, and reach the verdict on them."""
-    judgement = judge_without_grading(run)
-    if judgement is None:
-        run.local = await grade(run, run.local, "grade", run.batch_grades)
-    run.judgement = judgement or judge(run.local, run.parts.policy.combine)
-    if run.judgement.verdict is Verdict.AMBIGUOUS and (
-        run.judgement.stale or not run.parts.policy.accepts_ambiguous(run.judgement)
-    ):
-        _withdraw_guesses(run)
-
-
-@traced("grade", lambda graded, run, *given: describe_grading(run, graded, judge(graded)))
+@traced("grade", lambda graded, run, *given: describe_grading(run, graded, reach_verdict(graded)))
 async def grade_results(run: Run, results: Sequence[Graded], leads: Sequence[Graded]) -> list[Graded]:
     """Against the original question; and beside the first step, without which a second step means nothing."""
-    return (await grade(run, [*results, *leads], "grade results"))[: len(results)]
+    return (await grade(run, [*results, *leads], stage="grade results"))[: len(results)]
 
 
-def _withdraw_guesses(run: Run) -> None:
+def _without_guesses(run: Run, group: list[Graded]) -> list[Graded]:
     """A stepped-down Ambiguous says only that no model read the nodes, which is no ground for refusing them."""
-    if guesses := {graded for graded in run.local if graded.usable and STEPPED_DOWN in graded.grade.signals}:
-        stepped_down = {graded.grade.warning for graded in guesses}
-        run.warnings = [warning for warning in run.warnings if warning not in stepped_down]
+    guesses = {graded for graded in group if graded.usable and STEPPED_DOWN in graded.grade.signals}
+    if guesses:
+        outdated = {graded.grade.warning for graded in guesses}
+        run.warnings = [warning for warning in run.warnings if warning not in outdated]
         run.warnings.append(f"Could not grade: {_NO_TIME.reason}")
-        run.local = [replace(graded, grade=_NO_TIME) if graded in guesses else graded for graded in run.local]
-        run.judgement = judge(run.local, run.parts.policy.combine)
+    return [replace(graded, grade=_NO_TIME) if graded in guesses else graded for graded in group]
 
 
-def judge_without_grading(run: Run) -> Judgement | None:
-    """The judgement of a request that seeks no fact, or of a retrieval that the user trusts. None for any other."""
+def rule_without_grading(run: Run, admitted: Sequence[Graded]) -> Ruling | None:
+    """The ruling on a request that seeks no fact, or on a retrieval that the user trusts. None for any other."""
     if run.passed_through:
-        return replace(judge(run.local), ungraded=False)
-    limit, scores = run.parts.policy.trust_above, (graded.node.score for graded in run.local if graded.usable)
-    if limit is not None and any(score is not None and score > limit for score in scores):
-        return Judgement(Verdict.CORRECT, 1.0, trusted_above=float(limit))
+        return replace(reach_verdict(admitted), ungraded=False)
+    limit = run.parts.policy.trust_above
+    scores = (graded.node.score for graded in admitted if graded.usable and graded.node.score is not None)
+    if limit is not None and any(score > limit for score in scores):
+        return Ruling(Verdict.CORRECT, 1.0, trusted_above=float(limit))
     return None
 
 
@@ -69,7 +66,8 @@ def admit(run: Run, nodes: Sequence[NodeWithScore], source: Source | None = None
 
     Untrusted ones are screened here, so that text which no generator will see earns no grade.
     """
-    parts, nodes = run.parts, list(nodes)
+    parts = run.parts
+    nodes = list(nodes)
     for node in nodes:
         if not isinstance(node, NodeWithScore):
             raise TypeError(f"Expected NodeWithScore objects, got {type(node).__name__}; wrap each in one.")
@@ -86,8 +84,16 @@ def admit(run: Run, nodes: Sequence[NodeWithScore], source: Source | None = None
         is_readable = text.strip() or (has_image(node) and parts.grader.sees_images)
         skipped = parts.limits.excess(place, text) if is_readable else "it has no text"
         given = Grade(0.0, f'it is about "{name}", which the question does not name') if name else Grade(None, skipped)
-        gradable = not (skipped or name)
-        graded = Graded(copy_of(node), text, given, parts.grader.thresholds, source, why_stale, gradable, name)
+        graded = Graded(
+            node=copy_of(node),
+            text=text,
+            grade=given,
+            thresholds=parts.grader.thresholds,
+            source=source,
+            stale=why_stale,
+            gradable=not (skipped or name),
+            misnamed=name,
+        )
         admitted.append(_screened(run, graded) if graded.external or parts.policy.screen_local else graded)
     return admitted
 
@@ -127,7 +133,7 @@ def _node_to_grade(graded: Graded) -> NodeWithScore:
 
 
 async def grade(
-    run: Run, admitted: Sequence[Graded], stage: str, grades: Sequence[Grade] | None = None, *, question: str = ""
+    run: Run, admitted: Sequence[Graded], *, stage: str, grades: Sequence[Grade] | None = None, question: str = ""
 ) -> list[Graded]:
     """Grade all gradable nodes in one call, unless their `grades` are given, and note what went wrong."""
     grader = run.parts.grader
@@ -150,28 +156,44 @@ async def grade(
 def has_grader_failed(group: Sequence[Graded]) -> bool:
     """Whether nodes went ungraded through no fault of their own, so that search results would fare no better."""
     if not any(graded.missed for graded in group):  # Only images or metadata, which this grader does not see.
-        return judge(group).ungraded
+        return reach_verdict(group).ungraded
     asked = [graded.grade for graded in group if graded.gradable]
     return all(given.score is None for given in asked) and any(NODE_UNREADABLE not in given.signals for given in asked)
 
 
-def judge(group: Sequence[Graded], combine: str = "best") -> Judgement:
+def final_verdict(run: Run, found: Iterable[Graded]) -> Verdict:
+    """The verdict on the evidence, once these nodes are part of it. A late search never lowers it."""
+    group = list(found)
+    added = [graded for graded in group if graded not in run.local]
+    if Verdict.CORRECT in (run.ruling.verdict, run.final_verdict, verdict_on(added)):
+        return Verdict.CORRECT
+    may_help = any(graded.helps or graded.verdict is None for graded in group)
+    return Verdict.AMBIGUOUS if may_help else run.final_verdict
+
+
+def verdict_on(group: Iterable[Graded]) -> Verdict:
+    return reach_verdict(list(group)).verdict
+
+
+def reach_verdict(group: Sequence[Graded], combine: str = "best") -> Ruling:
     """The verdict of the fresh nodes. A stale node that helps makes it Ambiguous at least, and never Correct."""
-    fresh = _judge_by_grades([graded for graded in group if not graded.stale], combine)
-    stale = _judge_by_grades([graded for graded in group if graded.stale], "best")
-    if fresh.verdict is Verdict.CORRECT or fresh.ungraded or stale.verdict is Verdict.INCORRECT:
-        return stale if fresh.thresholds is None and stale.thresholds and not fresh.ungraded else fresh
+    fresh = _rule_by_grades([graded for graded in group if not graded.stale], combine)
+    stale = _rule_by_grades([graded for graded in group if graded.stale], "best")
+    if fresh.verdict is Verdict.CORRECT or fresh.ungraded:
+        return fresh
     if stale.verdict is Verdict.CORRECT:
-        return Judgement(Verdict.AMBIGUOUS, UNKNOWN_CONFIDENCE, stale.thresholds, stale=True)
-    return fresh if fresh.verdict is Verdict.AMBIGUOUS else stale
+        return Ruling(Verdict.AMBIGUOUS, UNKNOWN_CONFIDENCE, stale.thresholds, stale=True)
+    if stale.verdict is Verdict.AMBIGUOUS:
+        return fresh if fresh.verdict is Verdict.AMBIGUOUS else stale
+    return stale if fresh is NOTHING_RETRIEVED else fresh
 
 
-def _judge_by_grades(group: Sequence[Graded], combine: str) -> Judgement:
+def _rule_by_grades(group: Sequence[Graded], combine: str) -> Ruling:
     """The verdict follows the best grade, or the mean. "Could not grade" is never read as irrelevant."""
     if not group:
         return NOTHING_RETRIEVED
     known = [(g.verdict, g.grade.score, g.thresholds) for g in group if g.verdict and g.grade.score is not None]
-    best = Judgement(*max(known, key=lambda each: (each[0].rank, each[1]))) if known else None
+    best = Ruling(*max(known, key=lambda each: (each[0].rank, each[1]))) if known else None
     missed = sum(graded.missed for graded in group)
     if not any(graded.text.strip() for graded in group):  # An irrelevant image says nothing of an unread one.
         missed = len(group) - len(known)
@@ -180,5 +202,5 @@ def _judge_by_grades(group: Sequence[Graded], combine: str) -> Judgement:
         scores = [rescale(score, own, scale) for _, score, own in known] + [0.0] * missed
         # Rounding must not push equal scores over a threshold.
         mean = min(max(fmean(scores), min(scores)), max(scores))
-        best = Judgement(scale.verdict(mean), mean, scale, combine=combine)
+        best = Ruling(scale.verdict(mean), mean, scale, combine=combine)
     return UNGRADED if best is None or (missed and best.verdict is not Verdict.CORRECT) else best

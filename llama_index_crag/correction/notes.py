@@ -1,7 +1,7 @@
 """How a correction travels inside a response, with no state shared between requests.
 
 Each evidence node's note holds the record as one JSON string. That survives whatever LlamaIndex does to nodes, and,
-being immutable, is shared rather than repeated by every copy. Notes are output: a running request never reads them.
+being immutable, is shared rather than repeated by every copy. Only `correction_of` and `synthesize` read it.
 """
 
 import json
@@ -12,9 +12,8 @@ from typing import Any
 from llama_index.core.bridge.pydantic import BaseModel
 from llama_index.core.schema import NodeWithScore, TextNode
 
-from llama_index_crag.correction.record import CORRECTION_JSON, KEY, LOCAL, Correction, stored_form
+from llama_index_crag.correction.record import CORRECTION_JSON, KEY, Correction, stored_form
 from llama_index_crag.errors import NoCorrectionError
-from llama_index_crag.runtime.nodes import copy_of, text_of
 from llama_index_crag.text.words import Span
 
 DEFAULT_NOTICE = (
@@ -40,14 +39,6 @@ def add_note(
     node.node.excluded_llm_metadata_keys.append(KEY)
     node.node.excluded_embed_metadata_keys.append(KEY)
     return note
-
-
-def with_note(node: NodeWithScore) -> NodeWithScore:
-    """The node itself if it has a note, else a copy with one. A subclass of the postprocessor may add such a node."""
-    if KEY not in node.node.metadata:
-        node = copy_of(node)
-        add_note(node, LOCAL, [(0, len(text_of(node)))], None)
-    return node
 
 
 def tell_generator(node: NodeWithScore, key: str, message: str) -> None:

@@ -73,7 +73,7 @@ class Original:
     kept_spans: tuple[tuple[int, int], ...] = ()
 
 
-class Outcome(StrEnum):
+class SearchOutcome(StrEnum):
     """How one search ended.
 
     Attributes:
@@ -122,7 +122,7 @@ class Hop:
 
     source: str
     query: str
-    outcome: Outcome
+    outcome: SearchOutcome
     error: str = ""
     grades: tuple[NodeGrade, ...] = ()
     duplicates: int = 0
@@ -229,7 +229,7 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Judgement:
+class Ruling:
     """The verdict on a set of nodes, and how it was reached. `Correction` has these fields too."""
 
     verdict: Verdict
@@ -394,13 +394,13 @@ _REFUSERS = {
     "check": " by the answer check",
 }
 _OUTCOMES = {
-    Outcome.FOUND: "found evidence",
-    Outcome.IRRELEVANT: "every result was irrelevant",
-    Outcome.UNGRADED: "could not grade the results",
-    Outcome.NOTHING: "search found nothing",
-    Outcome.FAILED: "search failed",
-    Outcome.STALE: "what it found is out of date",
-    Outcome.VETOED: "not sent: the privacy settings vetoed the query",
+    SearchOutcome.FOUND: "found evidence",
+    SearchOutcome.IRRELEVANT: "every result was irrelevant",
+    SearchOutcome.UNGRADED: "could not grade the results",
+    SearchOutcome.NOTHING: "search found nothing",
+    SearchOutcome.FAILED: "search failed",
+    SearchOutcome.STALE: "what it found is out of date",
+    SearchOutcome.VETOED: "not sent: the privacy settings vetoed the query",
 }
 
 

@@ -1,9 +1,9 @@
-"""One request: the parts that serve it, its limits, and everything that is learnt while it runs.
+"""One request: the parts that serve it, and what is learnt while it runs.
 
-The steps of the algorithm are functions that take a `Run` and write to it. `Run.record()` gives the `Correction`.
+A step of the algorithm reads the `Run` and returns a value, which the loop keeps. By itself it adds only to the run's
+log of searches, warnings, times and costs. `Run.record()` gives the `Correction`.
 """
 
-import math
 import time
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -16,7 +16,7 @@ from llama_index.core.callbacks import CallbackManager
 from llama_index.core.schema import NodeWithScore
 
 from llama_index_crag.correction.freshness import Freshness
-from llama_index_crag.correction.notes import with_note
+from llama_index_crag.correction.limits import Limits
 from llama_index_crag.correction.policy import Policy
 from llama_index_crag.correction.privacy import Privacy
 from llama_index_crag.correction.record import (
@@ -25,11 +25,11 @@ from llama_index_crag.correction.record import (
     AnswerOutcome,
     Correction,
     Hop,
-    Judgement,
     Load,
     NodeGrade,
     Original,
     Refuser,
+    Ruling,
     Skipped,
     Stage,
     Usage,
@@ -54,73 +54,6 @@ from llama_index_crag.verdict import Thresholds, Verdict
 P = ParamSpec("P")
 T = TypeVar("T")
 UNKNOWN_CONFIDENCE = 0.5
-
-
-@dataclass(frozen=True)
-class Limits:
-    """Bounds on the time that one correction may take, and on the size of its input.
-
-    A sync call that the deadline abandons runs on in the background until it ends. A request to an LLM or a source may
-    therefore still be billed. While 32 abandoned searches of one source are running, further ones fail at once.
-
-    **Under overload.** Each process has one queue for the local models. As many gradings run as it has cores, and at
-    least two. The rest wait in order of arrival, and background grading in shadow mode comes last. Without a deadline,
-    every query waits for a full grading. With a deadline, a query may get less, and `Correction.load` says so:
-
-    - A query leaves the queue as soon as a running estimate shows that it cannot meet its deadline. It is then *stepped
-      down*, as `LocalGrader.grade` describes, and its nodes are not trimmed. A cascade asks its second grader instead.
-      A stepped-down search result is used only if it is Correct, and stepped-down grades are never cached.
-    - A query is *shed*, and counts as "could not grade", if even that misses the deadline. It is also shed if
-      `Policy.ungraded` is not `"pass"`, if the policy would refuse its stepped-down verdict, or if the grader is the
-      first release's.
-
-    Work whose caller has left, by its deadline or by cancellation, is dropped between model runs. An exiting process
-    drops the queue, and waits at most 10 seconds for the model runs that are under way.
-
-    Args:
-        deadline: Seconds for the whole correction, after which it returns the best that it has. Retrieval and
-            generation are not included. A later search, as after the generator's refusal, gets this time again. By
-            default there is no deadline.
-        max_question: The most characters that a question may have. A longer one raises ValueError at once.
-        max_node: The most characters that a node may have. A longer one counts as "could not grade". If it also has
-            over 100,000 characters, only its most promising parts are passed on.
-        max_nodes: The most nodes of one retrieval or search that are graded. The rest count as "could not grade".
-
-    Raises:
-        ValueError: If a bound is not positive, or a count is not a whole number.
-    """
-
-    deadline: float | None = None
-    max_question: int = 20_000
-    max_node: int = 100_000
-    max_nodes: int = 200
-
-    def __post_init__(self) -> None:
-        for name in ("max_question", "max_node", "max_nodes"):
-            if type(value := getattr(self, name)) is not int or value < 1:
-                raise ValueError(f"Limits({name}={value!r}) must be a whole number of at least 1.")
-        seconds = self.deadline
-        if seconds is not None and (not isinstance(seconds, int | float) or not 0 < seconds < math.inf):
-            raise ValueError(f"Limits(deadline={seconds!r}) must be a positive number of seconds, or None.")
-
-    def check_question(self, question: str) -> None:
-        if not isinstance(question, str):
-            raise TypeError(f"The question must be a str, not {type(question).__name__}.")
-        if not question.strip():
-            raise ValueError("The question is blank, so there is nothing to retrieve or grade.")
-        if len(question) > self.max_question:
-            raise ValueError(
-                f"The question has {len(question):,} characters, past Limits(max_question={self.max_question}). "
-                "Shorten it, or raise the limit."
-            )
-
-    def excess(self, place: int, text: str) -> str:
-        """Why the node at this place is not graded, or ""."""
-        if place >= self.max_nodes:
-            return f"there are more nodes than Limits(max_nodes={self.max_nodes})"
-        return (
-            f"the node has more characters than Limits(max_node={self.max_node})" if len(text) > self.max_node else ""
-        )
 
 
 @dataclass(frozen=True)
@@ -227,10 +160,16 @@ class Graded:
 
     @cached_property
     def passage(self) -> Passage:
-        grade, title = self.grade, title_of(self.node)
-        verdict = None if is_media(self.node) else self.verdict  # A caption is graded, but never trimmed.
-        picked = grade.picks, grade.answer, grade.strip_scores
-        return Passage(self.screened_text, title, grade.score, verdict, *picked, origin=origin_of(self.node))
+        return Passage(
+            self.screened_text,
+            title=title_of(self.node),
+            score=self.grade.score,
+            verdict=None if is_media(self.node) else self.verdict,  # A caption is graded, but never trimmed.
+            picks=self.grade.picks,
+            answer=self.grade.answer,
+            strip_scores=self.grade.strip_scores,
+            origin=origin_of(self.node),
+        )
 
     @property
     def original(self) -> Original:
@@ -238,18 +177,48 @@ class Graded:
         return Original(self.text, file_name_of(self.node), url if isinstance(url, str) else "")
 
 
-UNGRADED = Judgement(Verdict.AMBIGUOUS, UNKNOWN_CONFIDENCE, ungraded=True)
-NOTHING_RETRIEVED = Judgement(Verdict.INCORRECT, 0.0)
+UNGRADED = Ruling(Verdict.AMBIGUOUS, UNKNOWN_CONFIDENCE, ungraded=True)
+NOTHING_RETRIEVED = Ruling(Verdict.INCORRECT, 0.0)
+
+
+Strips = dict[Graded, Kept]
+"""For each node, the parts of it that were chosen."""
 
 
 @dataclass(frozen=True)
-class Evidence:
-    """What the generator gets of one node."""
+class Shown:
+    """What the generator gets of one node, after screening and the token cap."""
 
     spans: tuple[Span, ...] = ()
     dropped: tuple[Span, ...] = ()
     """Strips that were chosen, and then left out because they address the model."""
     condensed: str = ""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What the generator gets, and the final verdict on it. Only `recompose_evidence` makes it from strips."""
+
+    verdict: Verdict = Verdict.INCORRECT
+    nodes: tuple[NodeWithScore, ...] = ()
+    chosen: Strips = field(default_factory=dict)
+    shown: dict[Graded, Shown] = field(default_factory=dict)
+    given: tuple[NodeWithScore, ...] = ()
+    """Those of `nodes` that an earlier correction made, so that they have no strips here."""
+
+    def spans_of(self, graded: Graded) -> tuple[Span, ...]:
+        return self.shown.get(graded, Shown()).spans
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How the question ends, as far as that is known. `Correction` describes the fields."""
+
+    refused_by: Refuser | None = None
+    outcome: AnswerOutcome | None = None
+    unsupported: tuple[str, ...] = ()
+    action: str = ""
+    message: str = ""
 
 
 Need = Literal["documents", "nothing", "unknown"]
@@ -297,6 +266,8 @@ class Run:
     shadow: bool = False
     id: str = field(default_factory=lambda: uuid4().hex)
     tenant: str | None = field(default_factory=current_tenant)
+    is_in_batch: bool = False
+    """Whether the caller wants its grades at once, whatever a `Shadow` says."""
     shadowing: Shadowing | None = None
     skipped: Skipped | None = None
     reader: Reader | None = None
@@ -311,29 +282,20 @@ class Run:
     """`asked`, cleaned. Graders and sources get this one."""
     request: Request = field(default_factory=lambda: Request(RequestKind.FACT))
 
-    # Grading and searching.
+    # What the steps have found.
     local: list[Graded] = field(default_factory=list)
+    """The retrieved nodes."""
     batch_grades: Sequence[Grade] | None = None
-    """The grades of `local`, where a batch got them ahead of the loop."""
-    judgement: Judgement = NOTHING_RETRIEVED
+    """Their grades, where a batch got them ahead of the loop."""
+    ruling: Ruling = NOTHING_RETRIEVED
+    """The verdict on them."""
+    evidence: Evidence = field(default_factory=Evidence)
+    ending: Ending = field(default_factory=Ending)
+
+    # The log.
     looks: list[tuple[Hop, list[Graded]]] = field(default_factory=list)
     searches: list[tuple[Hop, list[Graded]]] = field(default_factory=list)
     searched: list[Source] = field(default_factory=list)
-    final_verdict: Verdict = Verdict.INCORRECT
-
-    # The evidence: the strips that were chosen, what the token cap and screening left of them, and those as nodes.
-    chosen: dict[Graded, Kept] = field(default_factory=dict)
-    evidence: dict[Graded, Evidence] = field(default_factory=dict)
-    nodes: list[NodeWithScore] = field(default_factory=list)
-
-    # The answer.
-    refused_by: Refuser | None = None
-    answered_from: AnswerOutcome | None = None
-    unsupported: tuple[str, ...] = ()
-    action: str = ""
-    message: str = ""
-
-    # What went wrong, and what it all cost.
     warnings: list[str] = field(default_factory=list)
     stages: list[Stage] = field(default_factory=list)
     ledger: Ledger = field(default_factory=Ledger)
@@ -345,7 +307,8 @@ class Run:
     def read_question(self, asked: str) -> None:
         """Raises if the question is blank or past the limits."""
         self.parts.limits.check_question(asked)
-        self.asked, self.question = asked, clean_question(asked)
+        self.asked = asked
+        self.question = clean_question(asked)
         if not self.question.strip():
             raise ValueError("The question is blank, so there is nothing to grade the nodes against.")
         is_small_talk = self.conversation is not None and self.conversation.is_small_talk
@@ -361,8 +324,16 @@ class Run:
             return "documents"
 
     @property
+    def nodes(self) -> tuple[NodeWithScore, ...]:
+        return self.evidence.nodes
+
+    @property
+    def final_verdict(self) -> Verdict:
+        return self.evidence.verdict
+
+    @property
     def refused(self) -> bool:
-        return self.refused_by is not None
+        return self.ending.refused_by is not None
 
     @property
     def searched_after_gap(self) -> bool:
@@ -384,11 +355,11 @@ class Run:
     @property
     def known(self) -> list[Graded]:
         """What a search need not find again."""
-        return [*self.local, *self.chosen, *(result for _, results in self.searches for result in results)]
+        return [*self.local, *self.evidence.chosen, *(result for _, results in self.searches for result in results)]
 
     def only_suspects(self, graded: Graded) -> bool:
         """Whether the node may reach the generator despite its grade, since no LLM or choice of the user bars it."""
-        may_doubt = self.reader is not None and self.parts.policy.accepts_ambiguous(self.judgement)
+        may_doubt = self.reader is not None and self.parts.policy.accepts_ambiguous(self.ruling)
         return may_doubt and graded.usable and not self.parts.grader.decides(graded.grade)
 
     def counting(self) -> AbstractContextManager[Ledger]:
@@ -415,55 +386,66 @@ class Run:
 
     def fail(self, asked: object, error: BaseException) -> None:
         """Make the record that of a correction which raised: refused, ungraded, and with the cause as its warning."""
-        self.asked, self.request = asked if isinstance(asked, str) else "", Request(RequestKind.FACT)
-        self.local, self.looks, self.searches, self.evidence, self.nodes = [], [], [], {}, []
-        self.judgement, self.final_verdict, self.refused_by = UNGRADED, Verdict.AMBIGUOUS, "error"
+        self.asked = asked if isinstance(asked, str) else ""
+        self.request = Request(RequestKind.FACT)
+        self.local, self.looks, self.searches = [], [], []
+        self.ruling = UNGRADED
+        self.evidence = Evidence(UNGRADED.verdict)
+        self.ending = Ending(refused_by="error")
         self.warnings = [f"Could not correct: {describe_error(error)}"]
 
-    def resume(self, correction: Correction) -> None:
+    def resume(self, earlier: Correction) -> None:
         """Go on from a finished correction, as `synthesize` does from that of `retrieve`."""
-        correction = replace(correction, nodes=tuple(map(with_note, correction.nodes)))
-        self.resumed, self.id, self.tenant = correction, correction.id, correction.tenant
-        self.asked, self.question = correction.question, clean_question(correction.question)
-        self.request = replace(read_request(self.question), kind=correction.request)
-        self.judgement = Judgement(**{part.name: getattr(correction, part.name) for part in fields(Judgement)})
-        self.nodes, self.warnings, self.stages = [*correction.nodes], [*correction.warnings], [*correction.stages]
-        self.final_verdict, self.skipped = correction.final_verdict, correction.skipped
-        self.refused_by = (correction.refused_by or "grader") if correction.refused else None
-        self.action, self.message, self.seconds = correction.action, correction.message, correction.seconds
-        self.ledger.total = Spending(**vars(correction.usage))
+        self.resumed = earlier
+        self.id = earlier.id
+        self.tenant = earlier.tenant
+        self.skipped = earlier.skipped
+        self.asked = earlier.question
+        self.question = clean_question(earlier.question)
+        self.request = replace(read_request(self.question), kind=earlier.request)
+        self.ruling = Ruling(**{part.name: getattr(earlier, part.name) for part in fields(Ruling)})
+        self.evidence = Evidence(earlier.final_verdict, earlier.nodes, given=earlier.nodes)
+        refused_by = (earlier.refused_by or "grader") if earlier.refused else None
+        self.ending = Ending(refused_by, action=earlier.action, message=earlier.message)
+        self.warnings = list(earlier.warnings)
+        self.stages = list(earlier.stages)
+        self.seconds = earlier.seconds
+        self.ledger.total = Spending(**vars(earlier.usage))
 
     def record(self) -> Correction:
         """What is known so far. This changes nothing."""
-        grades, originals = self._grades_of(self.local), tuple(map(self._original_of, self.graded))
-        looks, hops = (
-            tuple(replace(hop, grades=self._grades_of(results)) for hop, results in group)
-            for group in (self.looks, self.searches)
-        )
-        if earlier := self.resumed:  # Such a run has no index to look into.
-            grades, looks = earlier.grades, earlier.looks
-            hops, originals = earlier.hops + hops, earlier.originals + originals
-        outcome = AnswerOutcome.REFUSED if self.refused else self.answered_from
+        grades = self._grades_of(self.local)
+        looks = self._with_grades(self.looks)
+        hops = self._with_grades(self.searches)
+        originals = tuple(replace(graded.original, kept_spans=self.evidence.spans_of(graded)) for graded in self.graded)
+        load = self._load()
+        if earlier := self.resumed:  # Such a run has retrieved nothing, and has no index to look into.
+            grades = earlier.grades
+            looks = earlier.looks
+            hops = earlier.hops + hops
+            originals = earlier.originals + originals
+            load = load or earlier.load
+        outcome = AnswerOutcome.REFUSED if self.refused else self.ending.outcome
         return Correction(
-            **vars(self.judgement),
+            **vars(self.ruling),
             question=self.asked,
             request=self.request.kind,
             final_verdict=self.final_verdict,
-            nodes=tuple(self.nodes),
+            nodes=self.nodes,
             grades=grades,
             looks=looks,
             hops=hops,
             originals=originals,
             refused=self.refused,
-            refused_by=self.refused_by,
+            refused_by=self.ending.refused_by,
             outcome=None if self.shadow or self.is_small_talk else outcome,
-            unsupported=self.unsupported,
-            action=self.action,
-            message=self.message,
+            unsupported=self.ending.unsupported,
+            action=self.ending.action,
+            message=self.ending.message,
             warnings=tuple(dict.fromkeys(self.warnings)),
             stages=tuple(self.stages),
             usage=Usage(**{part.name: getattr(self.ledger.total, part.name) for part in fields(Usage)}),
-            load=self._load() or (earlier.load if earlier else None),
+            load=load,
             seconds=round(self.seconds, 6),
             id=self.id,
             tenant=self.tenant,
@@ -475,16 +457,15 @@ class Run:
         spent = self.ledger.total
         if spent.queue_depth is None:
             return None
-        load = Load(spent.queue_depth, round(spent.waited, 6), "full", spent.unread_windows)
-        if self.judgement.ungraded and (spent.out_of_time or spent.timeouts) and not any(g.verdict for g in self.local):
+        load = Load(queue_depth=spent.queue_depth, waited=round(spent.waited, 6), unread_windows=spent.unread_windows)
+        if self.ruling.ungraded and (spent.out_of_time or spent.timeouts) and not any(g.verdict for g in self.local):
             return replace(load, service="shed")
         return replace(load, service="stepped_down") if spent.out_of_time else load
 
-    def _original_of(self, graded: Graded) -> Original:
-        return replace(graded.original, kept_spans=self.evidence.get(graded, Evidence()).spans)
+    def _with_grades(self, searches: Sequence[tuple[Hop, list[Graded]]]) -> tuple[Hop, ...]:
+        return tuple(replace(hop, grades=self._grades_of(results)) for hop, results in searches)
 
     def _grades_of(self, group: Sequence[Graded]) -> tuple[NodeGrade, ...]:
-        pairs = ((graded, self.evidence.get(graded, Evidence())) for graded in group)
         return tuple(
             NodeGrade(
                 source_id=graded.node.node.node_id,
@@ -493,12 +474,12 @@ class Run:
                 verdict=graded.verdict,
                 reason=str(graded.grade.reason or ""),
                 size=len(graded.text),
-                kept=sum(end - start for start, end in evidence.spans),
+                kept=sum(end - start for start, end in self.evidence.spans_of(graded)),
                 stale=graded.stale,
                 misnamed=graded.misnamed,
-                dropped=graded.dropped or evidence.dropped,
+                dropped=graded.dropped or self.evidence.shown.get(graded, Shown()).dropped,
             )
-            for graded, evidence in pairs
+            for graded in group
         )
 
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from llama_index.core.schema import MetadataMode, NodeWithScore
 
-from llama_index_crag.correction.grade import admit, grade_results, judge
+from llama_index_crag.correction.grade import admit, grade_results, reach_verdict, verdict_on
 from llama_index_crag.correction.privacy import without_private_words
-from llama_index_crag.correction.record import Hop, Outcome
+from llama_index_crag.correction.record import Hop, SearchOutcome
 from llama_index_crag.correction.run import Graded, Run, traced
 from llama_index_crag.correction.spans import describe_search
 from llama_index_crag.errors import DeadlineError, SearchError
@@ -25,76 +25,67 @@ THIRD_PARTY_SECONDS = 30.0
 
 
 async def sources_to_search(run: Run) -> tuple[Source, ...]:
-    """Those that the policy allows for a retrieval that is not Correct.
+    """Those that the policy allows before any answer.
 
-    A message that may seek nothing is answered first. If it did seek something, a gap line leads to the search.
+    A chat's message that may seek nothing is answered first. If it did seek something, a gap line leads to the search.
     """
-    sources = run.parts.stale_sources if run.judgement.stale else run.parts.sources
-    is_allowed = bool(sources) and run.parts.policy.searches(run.judgement)
+    sources = run.parts.stale_sources if run.ruling.stale else run.parts.sources
+    is_allowed = bool(sources) and run.parts.policy.searches(run.ruling)
     return sources if is_allowed and await run.need() == "documents" else ()
 
 
-def sources_left(run: Run) -> list[Source]:
-    """Those that the policy allows once the evidence has turned out to fall short, and that have not been searched."""
-    parts = run.parts
-    if not parts.policy.may_search_late(run.judgement):
-        return []
-    if run.judgement.stale:
-        return _not_yet_searched(run, parts.stale_sources)
-    stale = [graded for graded in run.local if graded.stale and graded.helps]
-    searches_for_stale = "search" in parts.policy.stale
-    if not searches_for_stale and any(graded.verdict is Verdict.CORRECT for graded in stale):
-        return []
-    first = parts.stale_sources if stale and searches_for_stale else ()
-    return _not_yet_searched(run, list({id(source): source for source in (*first, *parts.sources)}.values()))
+async def search(
+    run: Run, sources: Sequence[Source], *, known: Sequence[Graded], after_gap: bool = False
+) -> list[Graded]:
+    """The results that may help, and that repeat no `known` node. It stops as soon as one is Correct.
 
-
-def _not_yet_searched(run: Run, sources: Sequence[Source]) -> list[Source]:
-    """Two sources may share a name, but a name is all that the hops of a resumed correction have."""
-    names = {hop.source for hop in run.resumed.hops} if run.resumed else set()
-    return [each for each in sources if each.name not in names and not any(each is other for other in run.searched)]
-
-
-async def search(run: Run, sources: Sequence[Source], known: Sequence[Graded] | None = None) -> list[Graded]:
-    """The results that may help. Each source gets up to `max_hops` searches, and a failed one gets no second.
-
-    A result that repeats a `known` node, by default a retrieved one, is left out.
+    Each source gets up to `max_hops` searches, and a failed one gets no second.
     """
-    known = run.local if known is None else known
     found: list[Graded] = []
     first_queries: dict[str, str] = {}
+
+    def log(hop: Hop, results: list[Graded]) -> None:
+        run.searches.append((replace(hop, after_refusal=after_gap), results))
+
     for source in sources:
         run.searched.append(source)
+        vetoed = Hop(source=source.name, query="", outcome=SearchOutcome.VETOED)
         question = _fit_to_leave(run, run.question, public=[]) if source.external else run.question
-        if question != run.question and not content_words(question):
-            run.searches.append((Hop(source.name, "", Outcome.VETOED), []))
+        if question is None:
+            log(vetoed, [])
             continue
         tried = [question] if source.retry else []
         for _ in range(run.parts.max_hops):
-            if (left := time_left()) is not None and left <= 0:
+            if is_past_deadline():
                 run.warnings.append("Searching stopped at the deadline, set by Limits(deadline=...).")
                 return found
+            leads = _find_leads(run, source, found) if tried else []
             with run.stage("rewrite"):
-                leads = _find_leads(run, source, found) if tried else []
                 if tried:
-                    texts = [lead.screened_text for lead in leads]
-                    texts = [run.parts.privacy.redacted(text) if source.external else text for text in texts]
-                    candidates = await reformulations(run.calls, question, tried, texts, run.parts.llm)
+                    candidates = await _reword(run, source, question, tried, leads)
                 else:
                     if question not in first_queries:
                         first_queries[question] = await rewrite_query(run.calls, question, run.parts.llm)
                     candidates = [first_queries[question]]
-            if (query := _choose_query(run, source, candidates, tried)) is None:
+            query = _choose_query(run, source, candidates, tried)
+            if query is None:
+                log(vetoed, [])
+            if not query:
                 break
-            hop, results = await _search_once(run, source, query, [*known, *found], leads)
-            run.searches.append((hop, results))
+            hop, results = await _search_once(run, source, query, known=[*known, *found], leads=leads)
+            log(hop, results)
             found += [result for result in results if may_help(run, result) and not result.stale]
-            if judge(found).verdict is Verdict.CORRECT:
+            if verdict_on(found) is Verdict.CORRECT:
                 return found
-            grader_failed = hop.outcome is Outcome.UNGRADED and any(r.missed and r.gradable for r in results)
-            if hop.outcome is Outcome.FAILED or grader_failed:
+            grader_failed = hop.outcome is SearchOutcome.UNGRADED and any(r.missed and r.gradable for r in results)
+            if hop.outcome is SearchOutcome.FAILED or grader_failed:
                 break
     return found
+
+
+def is_past_deadline() -> bool:
+    seconds = time_left()
+    return seconds is not None and seconds <= 0
 
 
 def may_help(run: Run, result: Graded) -> bool:
@@ -102,24 +93,31 @@ def may_help(run: Run, result: Graded) -> bool:
     return result.helps or (result.missed and run.parts.policy.ungraded == "pass")
 
 
-def _fit_to_leave(run: Run, text: str, public: Sequence[str]) -> str:
+def _fit_to_leave(run: Run, text: str, public: Sequence[str]) -> str | None:
     """The text, redacted, and without the private words that neither the user typed nor a `public` text holds.
 
-    A question goes through this before it is rewritten as well as after, since a part of a card number matches no
-    pattern, and a rewriting LLM could put a private word into other words.
+    None if nothing to search for is left. A question goes through this before it is rewritten as well as after, since a
+    part of a card number matches no pattern, and a rewriting LLM could put a private word into other words.
     """
     privacy = run.parts.privacy
-    text = privacy.redacted(text)
-    if privacy.follow_up:
-        return text
-    private = [graded.node.node.get_content(MetadataMode.ALL) for graded in run.graded if not graded.external]
-    if chat := run.conversation:
-        # An LLM wrote the question after reading earlier answers. It may also have parted a secret from its label.
-        typed = [privacy.redacted(message) for message in chat.public]
-        private += [run.question, *chat.private]
-    else:
-        typed = [run.question]
-    return without_private_words(text, [*public, *typed], private)
+    safe = privacy.redacted(text)
+    if not privacy.follow_up:
+        private = [graded.node.node.get_content(MetadataMode.ALL) for graded in run.graded if not graded.external]
+        if chat := run.conversation:
+            # An LLM wrote the question after reading earlier answers. It may also have parted a secret from its label.
+            typed = [privacy.redacted(message) for message in chat.public]
+            private += [run.question, *chat.private]
+        else:
+            typed = [run.question]
+        safe = without_private_words(safe, [*public, *typed], private)
+    return safe if safe == text or content_words(safe) else None
+
+
+async def _reword(run: Run, source: Source, question: str, tried: list[str], leads: Sequence[Graded]) -> Sequence[str]:
+    texts = [lead.screened_text for lead in leads]
+    if source.external:
+        texts = [run.parts.privacy.redacted(text) for text in texts]
+    return await reformulations(run.calls, question, tried, texts, run.parts.llm)
 
 
 def _find_leads(run: Run, source: Source, found: Sequence[Graded]) -> list[Graded]:
@@ -132,7 +130,7 @@ def _find_leads(run: Run, source: Source, found: Sequence[Graded]) -> list[Grade
 
 
 def _choose_query(run: Run, source: Source, candidates: Sequence[str], tried: list[str]) -> str | None:
-    """The first candidate that is new as it would be sent. None if there is none, or if it is vetoed.
+    """The first candidate that is new as it would be sent, which joins `tried`. It is "" without one, None if vetoed.
 
     Every query that leaves for a third party is made here.
     """
@@ -142,19 +140,17 @@ def _choose_query(run: Run, source: Source, candidates: Sequence[str], tried: li
             continue
         query = _outgoing(run, source, candidate) if source.external else candidate
         if query is None:
-            run.searches.append((Hop(source.name, "", Outcome.VETOED), []))
             return None
         query = clip(" ".join(query.split()))
         tried += dict.fromkeys([candidate, query])
         if query_key(query) not in seen:
             return query
-    return None
+    return ""
 
 
 def _outgoing(run: Run, source: Source, candidate: str) -> str | None:
     query = _fit_to_leave(run, candidate, public=[graded.text for graded in run.graded if graded.external])
-    is_emptied = query != candidate and not content_words(query)
-    return None if is_emptied else run.parts.privacy.outgoing(query, source.name)
+    return None if query is None else run.parts.privacy.outgoing(query, source.name)
 
 
 async def _ask(run: Run, source: Source, query: str) -> list[NodeWithScore]:
@@ -179,22 +175,34 @@ async def _ask(run: Run, source: Source, query: str) -> list[NodeWithScore]:
 
 @traced("search", describe_search)
 async def _search_once(
-    run: Run, source: Source, query: str, known: Sequence[Graded], leads: Sequence[Graded]
+    run: Run, source: Source, query: str, *, known: Sequence[Graded], leads: Sequence[Graded]
 ) -> tuple[Hop, list[Graded]]:
+    admitted: list[Graded] = []
+    error = ""
     with counting() as ledger, run.stage("search"):
         try:
-            admitted, error = admit(run, await _ask(run, source, query), source), ""
+            admitted = admit(run, await _ask(run, source, query), source)
         except Exception as failure:
-            admitted, error = [], describe_error(failure)
+            error = describe_error(failure)
             run.warnings.append(f"The search of {source.name} failed: {error}")
-    spent = ledger.total
-    guarding = spent.attempts, bool(spent.cached), spent.credits, spent.breaker or "", spent.budget_left
-    hop = Hop(source.name, query, Outcome.FAILED, error, (), 0, *guarding, spent.blocked or "")
-    if error:
-        return hop, []
-    if results := without_duplicates(admitted, known):
+    results = without_duplicates(admitted, known)
+    if results:
         results = await grade_results(run, results, leads)
-    return replace(hop, outcome=outcome_of(results), duplicates=len(admitted) - len(results)), results
+    spent = ledger.total
+    hop = Hop(
+        source=source.name,
+        query=query,
+        outcome=SearchOutcome.FAILED if error else outcome_of(results),
+        error=error,
+        duplicates=len(admitted) - len(results),
+        attempts=spent.attempts,
+        cached=bool(spent.cached),
+        credits=spent.credits,
+        breaker=spent.breaker or "",
+        budget_left=spent.budget_left,
+        blocked=spent.blocked or "",
+    )
+    return hop, results
 
 
 def without_duplicates(results: Sequence[Graded], known: Sequence[Graded]) -> list[Graded]:
@@ -213,9 +221,9 @@ def without_duplicates(results: Sequence[Graded], known: Sequence[Graded]) -> li
     return kept
 
 
-def outcome_of(results: Sequence[Graded]) -> Outcome:
+def outcome_of(results: Sequence[Graded]) -> SearchOutcome:
     if not results:
-        return Outcome.NOTHING
+        return SearchOutcome.NOTHING
     if helpful := [result for result in results if result.helps]:
-        return Outcome.STALE if all(result.stale for result in helpful) else Outcome.FOUND
-    return Outcome.UNGRADED if judge(results).ungraded else Outcome.IRRELEVANT
+        return SearchOutcome.STALE if all(result.stale for result in helpful) else SearchOutcome.FOUND
+    return SearchOutcome.UNGRADED if reach_verdict(results).ungraded else SearchOutcome.IRRELEVANT

@@ -16,14 +16,15 @@ from typing import Protocol, Self
 from weakref import WeakKeyDictionary
 
 from llama_index.core.schema import NodeWithScore
+from pydantic import PositiveInt
 
 from llama_index_crag.correction.loop import correct
 from llama_index_crag.correction.notes import add_note
 from llama_index_crag.correction.record import LOCAL, Correction, Unseen
-from llama_index_crag.correction.run import UNGRADED, Run, Step
+from llama_index_crag.correction.run import UNGRADED, Evidence, Run, Step
 from llama_index_crag.runtime.calls import BLOCKING, run_blocking
 from llama_index_crag.runtime.nodes import copy_of, text_of
-from llama_index_crag.runtime.options import check_count, check_seconds, check_type
+from llama_index_crag.runtime.options import SecondsOrZero, Share, checked
 from llama_index_crag.runtime.scope import in_background
 from llama_index_crag.runtime.secrets import describe_error
 
@@ -35,50 +36,28 @@ _logger = logging.getLogger("llama_index_crag")
 _random = random.SystemRandom()  # It leaves the user's seeded generator alone, and forks do not share its draws.
 
 
+@checked
 @dataclass(frozen=True, eq=False)
 class Shadow:
     """Shadow mode for live traffic: grade and log queries, while the users' answers stay as they were.
 
-    Pass it as `shadow=`, together with a `monitor=`. The generator gets the prompt that it would get without this
-    package, and the correction never searches, refuses or raises. Each record says what would have happened with no
-    fallback. `shadow=True` is the simpler form for notebooks and tests: it grades every query while the caller waits,
-    so that `correction_of(response)` has the verdict.
+    Pass it as `shadow=`, together with a `monitor=`. Build one for each log, since it counts the queries that it leaves
+    out, and the same tenant's next record holds those counts under `unseen`. Call the corrector's `flush()` before a
+    process is frozen or killed.
 
     Args:
-        sample: The share of queries that are graded and logged, from 0 to 1. They are drawn at random.
+        sample: The share of queries that are graded and logged, from 0 to 1. They are drawn at random. Lower it until
+            nothing is dropped, because dropped queries leave the busy times under-represented.
         background: Whether to grade after the reply, on one thread that serves the whole process. The verdict then goes
-            only to the monitor. The correction on the response is ungraded, has `skipped` set, and has the same `id` as
-            the record. With False, a sampled query waits for its grades.
-        max_queue: A query is dropped from the log if this many are already waiting in the process. The logger warns of
-            that at most once a minute.
-        exit_wait: The seconds for which an exiting process goes on grading what is queued. A grading that is then under
-            way gets 2 seconds more, and the logger says how many queries were dropped.
-
-    - Build one `Shadow` for each log, not for each request. It counts the queries that were sampled out or dropped, and
-      the same tenant's next record holds those counts under `unseen`. Those after a tenant's last record are not
-      logged.
-    - Background grading still uses the process's cores, and still calls a grading LLM. Lower `sample` until nothing is
-      dropped, because dropped queries leave the busy times under-represented.
-    - The background thread grades copies of the nodes, under the query's tenant, and calls the monitor's sinks. An
-      engine's query is queued once its answer is over, so the record has the answer, and the answer check runs in the
-      background too. The request's callback manager is not told of this work.
-    - Call the postprocessor's `flush()` where a process is frozen or killed rather than exits, as at the end of a
-      serverless call or on SIGTERM. In async code, use `await asyncio.to_thread(corrector.flush)`.
-    - A forked child starts with an empty queue and a thread of its own.
-    - `correct_many` grades every pair at once, and a query whose retrieval raised is always logged.
+            only to the monitor. The correction on the response has `skipped` set, and the same `id` as the record.
+        max_queue: A query is dropped from the log if this many are already waiting in the process.
+        exit_wait: The seconds for which an exiting process goes on grading what is queued.
     """
 
-    sample: float = 1.0
+    sample: Share = 1.0
     background: bool = True
-    max_queue: int = 100
-    exit_wait: float = 5.0
-
-    def __post_init__(self) -> None:
-        if isinstance(self.sample, bool) or not isinstance(self.sample, int | float) or not 0 <= self.sample <= 1:
-            raise ValueError(f"sample must be a share from 0 to 1, such as 0.1 for a tenth; got {self.sample!r}.")
-        check_type("background", self.background, bool, "True or False")
-        check_count("max_queue", self.max_queue)
-        check_seconds("exit_wait", self.exit_wait, zero=True)
+    max_queue: PositiveInt = 100
+    exit_wait: SecondsOrZero = 5.0
 
     def __deepcopy__(self, memo: object) -> Self:
         """A copied postprocessor reports to the same sinks, so it shares the counts too."""
@@ -107,19 +86,22 @@ async def correct_in_shadow(run: Run, question: str, nodes: Sequence[NodeWithSco
 
 def _pass_on(run: Run, nodes: Sequence[NodeWithScore]) -> None:
     scores = {graded.node.node_id: graded.grade.score for graded in run.local}
-    run.nodes = [copy_of(node) for node in nodes]
-    for node in run.nodes:
+    copies = tuple(map(copy_of, nodes))
+    for node in copies:
         add_note(node, LOCAL, [(0, len(text_of(node)))], scores.get(node.node_id))
+    run.evidence = replace(run.evidence, nodes=copies)
 
 
 class ShadowedQuery:
     """One query under a `Shadow`. It decides when the query is graded, if at all, and reports it in the run's place."""
 
     def __init__(self, shadow: Shadow, listener: Listener, run: Run) -> None:
-        self.shadow, self._listener = shadow, listener
+        self.shadow = shadow
+        self._listener = listener
         # A run of its own, since the caller's goes on to the answer. The request's callbacks will have ended by then.
-        self._later = Run(run.parts, BLOCKING, None, shadow=True, id=run.id, tenant=run.tenant, ledger=run.ledger)
-        self._later.reader = run.reader
+        self._later = Run(
+            run.parts, BLOCKING, shadow=True, id=run.id, tenant=run.tenant, reader=run.reader, ledger=run.ledger
+        )
         self._question = ""
         self._nodes: Sequence[NodeWithScore] = ()
         self._steps: list[Step] = []
@@ -130,11 +112,13 @@ class ShadowedQuery:
         if self._is_sampled and not self.shadow.background:
             return await correct_in_shadow(run, question, nodes)
         run.asked = question if isinstance(question, str) else ""
-        run.judgement, run.final_verdict = UNGRADED, UNGRADED.verdict
+        run.ruling = UNGRADED
+        run.evidence = Evidence(UNGRADED.verdict)
         run.skipped = "background" if self._is_sampled else "sampled_out"
         _pass_on(run, nodes)
         if self._is_sampled:
-            self._question, self._nodes = question, [copy_of(node) for node in nodes]
+            self._question = question
+            self._nodes = [copy_of(node) for node in nodes]
 
     def after_grading(self, step: Step) -> None:
         self._steps.append(step)
@@ -187,7 +171,8 @@ class _Backlog:
             if self._is_closed or len(self._waiting) >= shadow.max_queue:
                 return False
             if not self._is_working:
-                self._is_working, self._exit_wait = True, 0.0
+                self._is_working = True
+                self._exit_wait = 0.0
                 try:
                     threading.Thread(target=self._work, name="crag-shadow", daemon=True).start()
                 except RuntimeError:  # The process may have no more threads.
@@ -216,9 +201,12 @@ class _Backlog:
     def close(self) -> None:
         self.flush(self._exit_wait)
         with self._changed:
-            self._is_closed, dropped = True, len(self._waiting)
+            self._is_closed = True
+            dropped = len(self._waiting)
             self._waiting.clear()
-        if dropped := dropped + (not self.flush(_LAST_GRADING_SECONDS)):
+        if not self.flush(_LAST_GRADING_SECONDS):
+            dropped += 1
+        if dropped:
             _logger.warning("Queries that shadow mode dropped at exit: %d. Raise Shadow(exit_wait=...).", dropped)
 
     def _work(self) -> None:
@@ -239,7 +227,6 @@ class _Backlog:
 
 def flush_background(seconds: float) -> bool:
     """Wait until nothing is queued or being graded in this process. Returns False if the time ran out first."""
-    check_seconds("timeout", seconds, zero=True)
     return _backlog.flush(seconds)
 
 

@@ -5,23 +5,23 @@ Sizes are in characters. OpenTelemetry takes only plain strings and numbers, hen
 
 from collections.abc import Mapping, Sequence
 
-from llama_index_crag.correction.record import Correction, Hop, Judgement
-from llama_index_crag.correction.run import Graded, Run
+from llama_index_crag.correction.record import Correction, Hop, Ruling
+from llama_index_crag.correction.run import Ending, Graded, Run
 from llama_index_crag.runtime.nodes import text_of
 from llama_index_crag.runtime.tracing import Attributes, Description
 from llama_index_crag.strips import Kept, recompose
 
 
 def describe_correction(_: None, run: Run, *given: object, **named: object) -> Description:
-    spans = [span for evidence in run.evidence.values() for span in evidence.spans]
+    spans = [span for shown in run.evidence.shown.values() for span in shown.spans]
     attributes: Attributes = {
         "id": run.id,
         "shadow": run.shadow,
         "request": str(run.request.kind),
-        **_verdict_of(run.judgement),
+        **_verdict_of(run.ruling),
         "final_verdict": str(run.final_verdict),
         "refused": run.refused,
-        "refused_by": run.refused_by,
+        "refused_by": run.ending.refused_by,
         "searches": len(run.searches),
         **_size_of(run.graded),
         "kept_nodes": len(run.nodes),
@@ -31,12 +31,12 @@ def describe_correction(_: None, run: Run, *given: object, **named: object) -> D
     return Description(attributes, {"question": run.asked, "evidence": [text_of(node) for node in run.nodes]})
 
 
-def describe_grading(run: Run, group: Sequence[Graded], judgement: Judgement) -> Description:
+def describe_grading(run: Run, group: Sequence[Graded], ruling: Ruling) -> Description:
     """The lists have one entry for each node that got a grade, in order."""
     scored = [(graded, graded.grade.score) for graded in group if graded.grade.score is not None]
     attributes: Attributes = {
         "grader": type(run.parts.grader).__name__,
-        **_verdict_of(judgement),
+        **_verdict_of(ruling),
         **_size_of(group),
         "ungraded_nodes": len(group) - len(scored),
         "scores": [float(score) for _, score in scored],
@@ -46,11 +46,7 @@ def describe_grading(run: Run, group: Sequence[Graded], judgement: Judgement) ->
     return Description(attributes, {"reasons": [str(graded.grade.reason or "") for graded, _ in scored]})
 
 
-def describe_retrieval(_: None, run: Run) -> Description:
-    return describe_grading(run, run.local, run.judgement)
-
-
-def describe_search(searched: tuple[Hop, list[Graded]], *given: object) -> Description:
+def describe_search(searched: tuple[Hop, list[Graded]], *given: object, **named: object) -> Description:
     hop, results = searched
     attributes: Attributes = {
         "source": hop.source,
@@ -86,19 +82,19 @@ def describe_refining(strips: Mapping[Graded, Kept], _: Run, group: Sequence[Gra
     return Description(attributes, {"strips": [recompose(graded.text, spans) for graded, spans in kept.items()]})
 
 
-def describe_declining(_: None, run: Run) -> Description:
-    return Description({"action": run.action or "refuse"}, {"message": run.message or None})
+def describe_declining(ending: Ending, run: Run) -> Description:
+    return Description({"action": ending.action or "refuse"}, {"message": ending.message or None})
 
 
 def describe_batch(corrections: Sequence[Correction]) -> Description:
     return Description({"questions": len(corrections), "refusals": sum(each.refused for each in corrections)})
 
 
-def _verdict_of(judgement: Judgement) -> Attributes:
+def _verdict_of(ruling: Ruling) -> Attributes:
     return {
-        "verdict": str(judgement.verdict),
-        "confidence": float(judgement.confidence),
-        "ungraded": judgement.ungraded,
+        "verdict": str(ruling.verdict),
+        "confidence": float(ruling.confidence),
+        "ungraded": ruling.ungraded,
     }
 
 

@@ -12,12 +12,22 @@ from typing import Annotated, Any, TypeVar, cast, get_type_hints
 from urllib.parse import urlsplit
 
 from platformdirs import user_cache_path
-from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic_core import PydanticCustomError
 
 F = TypeVar("F", bound=Callable[..., Any])
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 SecondsOrZero = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, le=1)]
+
+
+def _reject_blank(text: str) -> str:
+    if not text.strip():
+        raise PydanticCustomError("blank", "Input should not be blank")
+    return text
+
+
+NotBlank = Annotated[str, AfterValidator(_reject_blank)]
 _STRICT = ConfigDict(strict=True, arbitrary_types_allowed=True)
 
 
@@ -55,7 +65,9 @@ def checked(target: F) -> F:
 
 
 def _describe_problem(error: ValidationError, value: object) -> str:
-    wanted = dict.fromkeys(problem["msg"].removeprefix("Input ") for problem in error.errors())
+    # Pydantic offers a dictionary in place of a model, but nothing here would convert one.
+    messages = (problem["msg"].replace("a valid dictionary or", "an") for problem in error.errors())
+    wanted = dict.fromkeys(message.removeprefix("Input ") for message in messages)
     is_misspelt_choice = error.errors()[0]["type"] == "literal_error" and isinstance(value, str) and len(value) < 20
     is_safe = is_misspelt_choice or isinstance(value, int | float | None)
     given = repr(value) if is_safe else f"this {type(value).__name__}"

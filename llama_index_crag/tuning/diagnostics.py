@@ -19,7 +19,7 @@ from llama_index.core.utils import get_tokenizer
 from llama_index_crag.answer.gap import GAP_RULE
 from llama_index_crag.answer.refusal import DEFAULT_REFUSAL
 from llama_index_crag.answer.reply import Reply
-from llama_index_crag.correction.record import Outcome
+from llama_index_crag.correction.record import SearchOutcome
 from llama_index_crag.correction.run import Parts
 from llama_index_crag.errors import LLMError
 from llama_index_crag.graders.llm_prompt import quote
@@ -272,8 +272,8 @@ def compare_answers(
             systems["always search"] = _always_search(caller, parts, trial)
         usage, hops = trial.correction.usage, trial.correction.hops
         cost = Counter(calls=usage.llm_calls, tokens=usage.prompt_tokens + usage.completion_tokens)
-        cost.update(searches=sum(hop.outcome is not Outcome.VETOED for hop in hops))
-        cost.update(failed=sum(hop.outcome is Outcome.FAILED for hop in hops))
+        cost.update(searches=sum(hop.outcome is not SearchOutcome.VETOED for hop in hops))
+        cost.update(failed=sum(hop.outcome is SearchOutcome.FAILED for hop in hops))
         systems["corrective"] = _answer(caller, trial, trial.correction.nodes, cost, trial.seconds)
         answered.append((trial.verdict, systems))
     return tuple(

@@ -17,7 +17,7 @@ from llama_index.core.schema import NodeWithScore
 from pydantic import TypeAdapter
 from tqdm.auto import tqdm
 
-from llama_index_crag.correction.grade import admit_retrieval, grade_retrieval
+from llama_index_crag.correction.grade import admit, grade_retrieval
 from llama_index_crag.correction.loop import correct
 from llama_index_crag.correction.notes import write_record
 from llama_index_crag.correction.record import Correction
@@ -135,12 +135,12 @@ def grade_cases(
     async def grade(case: Case) -> list[Grade]:
         run = Run(Parts(kept), BLOCKING)
         try:
-            admit_retrieval(run, case.question, case.nodes())
+            run.read_question(case.question)
         except ValueError as error:
             raise ValueError(f"Case {case.id}: {error}") from None
-        await grade_retrieval(run)
+        graded, _ = await grade_retrieval(run, admit(run, case.nodes()))
         bar.update()
-        return [g.grade for g in run.local]
+        return [each.grade for each in graded]
 
     with (
         keeping(grader, keep) as kept,

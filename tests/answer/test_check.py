@@ -4,6 +4,7 @@ import pytest
 from pydantic import BaseModel
 
 from llama_index_crag import (
+    DEFAULT_REFUSAL,
     CheckAnswer,
     CorrectivePostprocessor,
     CorrectiveQueryEngine,
@@ -12,7 +13,6 @@ from llama_index_crag import (
     correction_of,
 )
 from llama_index_crag.answer.check import OPENING
-from llama_index_crag.engine import DEFAULT_REFUSAL
 from llama_index_crag.monitoring import Monitor
 from tests.support.llms import ScriptedLLM
 from tests.support.nodes import node
@@ -152,7 +152,7 @@ def test_a_failing_llm_keeps_the_local_result(mode, reply):
 
 
 def test_bad_options():
-    with pytest.raises(ValueError, match="choose one of"):
+    with pytest.raises(ValueError, match="it should be .* or "):
         CheckAnswer("warn")
     with pytest.raises(TypeError, match="check_answer= takes"):
         engine_of(TRUE, "retry")

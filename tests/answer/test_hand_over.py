@@ -1,7 +1,13 @@
 import pytest
 
-from llama_index_crag import CheckAnswer, CorrectivePostprocessor, CorrectiveQueryEngine, Policy, corrections_of
-from llama_index_crag.engine import DEFAULT_REFUSAL
+from llama_index_crag import (
+    DEFAULT_REFUSAL,
+    CheckAnswer,
+    CorrectivePostprocessor,
+    CorrectiveQueryEngine,
+    Policy,
+    corrections_of,
+)
 from tests.support.llms import ScriptedLLM
 from tests.support.nodes import nodes
 from tests.support.parts import BAD, GOOD, QUESTION, FixedRetriever, WordGrader

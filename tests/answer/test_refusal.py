@@ -1,9 +1,9 @@
 import pytest
 
 from llama_index_crag import DEFAULT_REFUSAL as R
-from llama_index_crag.answer.gap import Gap
 from llama_index_crag.answer.refusal import may_become_refusal
 from llama_index_crag.answer.reply import Reply
+from llama_index_crag.correction.late_search import Gap
 
 ACCUMULATED = "Response 1: {}\n---------------------\nResponse 2: {}"
 TOTAL, PARTIAL = Gap(is_total=True), Gap(is_total=False)

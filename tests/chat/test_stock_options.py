@@ -172,5 +172,5 @@ def test_from_defaults_leaves_a_given_memory_as_it_is():
 
 @pytest.mark.parametrize("name", ["system_prompt", "context_prompt", "context_refine_prompt", "condense_prompt"])
 def test_a_prompt_of_the_wrong_kind_is_named(name):
-    with pytest.raises(TypeError, match=f"{name}= must be a string"):
+    with pytest.raises(TypeError, match=f"{name}=.*should be a valid string"):
         chat_of(ScriptedLLM(), **{name: ["Be brief."]})

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from llama_index_crag import DEFAULT_REFUSAL
 from llama_index_crag.cli import arguments as command_line
-from llama_index_crag.engine import DEFAULT_REFUSAL
 from llama_index_crag.graders import LocalGrader
 from llama_index_crag.sources import FunctionSource
 from llama_index_crag.verdict import Thresholds

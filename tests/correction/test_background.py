@@ -95,12 +95,8 @@ def test_the_answer_is_checked_in_the_background_too(call, grader):
     assert records[0]["unsupported_sentences"] == ["It costs £45."]
 
 
-def test_retrieve_chat_and_a_subclass_give_one_record_each(call, grader):
-    class Changing(CorrectivePostprocessor):
-        def correct(self, question, nodes):
-            return copy.copy(super().correct(question, nodes))
-
-    corrector = Changing(grader, shadow=Shadow(), monitor=(records := []).append)
+def test_retrieve_and_chat_give_one_record_each(call, grader):
+    corrector = CorrectivePostprocessor(grader, shadow=Shadow(), monitor=(records := []).append)
     engine = CorrectiveQueryEngine.from_args(FixedRetriever(nodes(GOOD)), ScriptedLLM("Yes."), corrector=corrector)
     assert str(call(engine, "synthesize", QUESTION, call(engine, "retrieve", QUESTION))) == "Yes."
     assert str(call(CorrectiveChatEngine(engine), "chat", QUESTION)) == "Yes."

@@ -5,9 +5,16 @@ from pathlib import Path
 
 import pytest
 
-from llama_index_crag import CorrectivePostprocessor, CorrectiveQueryEngine, Freshness, Limits, Policy, correction_of
+from llama_index_crag import (
+    DEFAULT_REFUSAL,
+    CorrectivePostprocessor,
+    CorrectiveQueryEngine,
+    Freshness,
+    Limits,
+    Policy,
+    correction_of,
+)
 from llama_index_crag.correction.decline import OPENING
-from llama_index_crag.engine import DEFAULT_REFUSAL
 from llama_index_crag.sources import FunctionSource
 from llama_index_crag.tuning import evaluate, read_cases, reviewed_case, write_cases
 from tests.support.llms import ScriptedLLM

@@ -219,15 +219,6 @@ def test_a_look_takes_the_place_of_a_retry_without_an_llm():
     assert (sources(), sources(look_deeper=False), sources(grader_llm=ScriptedLLM())) == ([], ["retry"], ["retry"])
 
 
-def test_a_corrector_that_withholds_nodes_is_not_bypassed(mode):
-    class OnlyOurs(CorrectivePostprocessor):
-        def correct(self, question, nodes):
-            return super().correct(question, [node for node in nodes if node.metadata["owner"] == "ours"])
-
-    seen = query(mode, retriever_of(index_of(corpus(owner="theirs"))), OnlyOurs(WordGrader()))
-    assert (seen.correction.looks, ANSWER in str(seen.prompts)) == ((), False)
-
-
 def test_what_the_first_look_added_stays_for_the_second_answer(ask):
     seen = ask([*corpus("gap query"), chunk(NEAR_MISS, 0.595)])
     assert [(NEAR_MISS in prompt, ANSWER in prompt) for prompt in seen.prompts] == [(True, False), (True, True)]

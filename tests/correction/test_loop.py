@@ -5,7 +5,7 @@ import pytest
 from llama_index.core.schema import Document, ImageNode, MediaResource, MetadataMode, Node, NodeWithScore, TextNode
 
 from llama_index_crag import CorrectivePostprocessor, Policy, Refiner, Thresholds, Verdict
-from llama_index_crag.correction.refine import WEB_RULE
+from llama_index_crag.correction.evidence import WEB_RULE
 from llama_index_crag.errors import GradingError
 from llama_index_crag.graders import Grade, Grader
 from tests.support.nodes import node, nodes
@@ -145,7 +145,7 @@ def test_policies(correct):
     ).refused
     with pytest.raises(GradingError, match="out of memory"):
         correct(nodes(GOOD), grader=BrokenGrader(), policy=Policy(ungraded="raise"))
-    with pytest.raises(ValueError, match="choose one of"):
+    with pytest.raises(ValueError, match="it should be .* or "):
         Policy(ungraded="ignore")
 
 

@@ -6,7 +6,7 @@ from llama_index.core.query_engine import RetrieverQueryEngine
 
 from llama_index_crag import CorrectivePostprocessor, CorrectiveQueryEngine, Refiner, correction_of
 from llama_index_crag.cli.quoting import nodes_to_quote
-from llama_index_crag.correction.refine import WEB_RULE
+from llama_index_crag.correction.evidence import WEB_RULE
 from llama_index_crag.sources import FunctionSource
 from tests.support.llms import ScriptedLLM
 from tests.support.nodes import nodes

@@ -3,8 +3,6 @@
 import pickle
 import sys
 from contextvars import Context
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,13 +11,12 @@ from llama_index.core.postprocessor import LLMRerank
 from llama_index.core.schema import QueryBundle
 
 import llama_index_crag
-from llama_index_crag import CorrectivePostprocessor, CorrectiveQueryEngine, Policy, correction_of
+from llama_index_crag import DEFAULT_REFUSAL, CorrectivePostprocessor, CorrectiveQueryEngine, Policy, correction_of
 from llama_index_crag.chat import CorrectiveChatEngine
-from llama_index_crag.engine import DEFAULT_REFUSAL
 from llama_index_crag.graders import LLMGrader, RerankerGrader
 from tests.support.llms import ScriptedLLM, script
 from tests.support.nodes import nodes
-from tests.support.parts import BAD, GOOD, QUESTION, WEAK, FixedRetriever, WordGrader
+from tests.support.parts import BAD, GOOD, QUESTION, FixedRetriever, WordGrader
 from tests.support.responses import ask
 
 
@@ -102,46 +99,6 @@ def test_synthesize_leaves_the_given_nodes_as_they_are(call):
     response = call(engine, "synthesize", QueryBundle(QUESTION), evidence)
     assert (correction_of(response).refused, correction_of(evidence).refused) == (True, False)
     assert correction_of(response).grades == correction_of(evidence).grades != ()
-
-
-def test_an_engine_calls_a_subclasss_own_correct(mode):
-    class Filtering(CorrectivePostprocessor):
-        def correct(self, question, nodes):
-            return super().correct(question, nodes[1:])
-
-        async def acorrect(self, question, nodes):
-            return await super().acorrect(question, nodes[1:])
-
-    records = []
-    engine = engine_of(Filtering(WordGrader(), monitor=records.append), "Secret sesame.", GOOD)
-    response, text = ask(mode, engine, QUESTION)
-    assert (text, [node.text for node in response.source_nodes], len(records)) == ("Yes.", [GOOD], 1)
-    assert len(correction_of(response).grades) == 1
-
-
-@pytest.mark.parametrize(
-    ("change", "given"),
-    [
-        (lambda c, again: replace(c, nodes=c.nodes[1:]), [GOOD]),
-        (lambda c, again: replace(c, nodes=(), refused=True), []),
-        (lambda c, again: replace(c, nodes=(*c.nodes[1:], *nodes(WEAK))), [GOOD, WEAK]),
-        (lambda c, again: again(), ["Secret sesame.", GOOD]),
-    ],
-)
-def test_an_engine_answers_from_what_a_subclass_returns(mode, change, given):
-    class Changing(CorrectivePostprocessor):
-        def correct(self, question, nodes, **options):
-            again = partial(super().correct, question, nodes)
-            return change(again(), again)
-
-        async def acorrect(self, question, nodes):
-            return self.correct(question, nodes)
-
-    records = []
-    engine = engine_of(Changing(WordGrader(), monitor=records.append), "Secret sesame.", GOOD)
-    response, text = ask(mode, engine, QUESTION)
-    assert ([node.text for node in response.source_nodes], text == "Yes.") == (given, bool(given))
-    assert [record["refused"] for record in records] == [not given]
 
 
 def test_a_plain_query_runs_code_in_at_most_thirty_five_of_our_files():

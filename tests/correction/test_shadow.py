@@ -2,8 +2,14 @@ import pytest
 from llama_index.core import MockEmbedding, VectorStoreIndex
 from llama_index.core.query_engine import RetrieverQueryEngine
 
-from llama_index_crag import CorrectivePostprocessor, CorrectiveQueryEngine, Policy, Verdict, correction_of
-from llama_index_crag.engine import DEFAULT_REFUSAL
+from llama_index_crag import (
+    DEFAULT_REFUSAL,
+    CorrectivePostprocessor,
+    CorrectiveQueryEngine,
+    Policy,
+    Verdict,
+    correction_of,
+)
 from tests.support.llms import ScriptedLLM
 from tests.support.nodes import node, nodes
 from tests.support.parts import BAD, GOOD, QUESTION, BrokenGrader, FixedRetriever, FixedSource, WordGrader

@@ -6,8 +6,7 @@ from llama_index.core.base.response.schema import Response
 from llama_index.core.tools import QueryEngineTool
 from llama_index.core.workflow import StartEvent, StopEvent, Workflow, step
 
-from llama_index_crag import CorrectiveQueryEngine, CorrectiveTool, correction_of, corrections_of
-from llama_index_crag.engine import DEFAULT_REFUSAL
+from llama_index_crag import DEFAULT_REFUSAL, CorrectiveQueryEngine, CorrectiveTool, correction_of, corrections_of
 from tests.support.nodes import nodes
 from tests.support.parts import BAD, GOOD, QUESTION, texts
 from tests.support.servers import FakeOpenAI, ToolCall

@@ -10,8 +10,15 @@ from llama_index.core.instrumentation import get_dispatcher
 from llama_index.core.instrumentation.event_handlers import BaseEventHandler
 from llama_index.core.schema import QueryBundle
 
-from llama_index_crag import CorrectivePostprocessor, CorrectiveQueryEngine, Policy, Refiner, correction_of, tenant
-from llama_index_crag.engine import DEFAULT_REFUSAL
+from llama_index_crag import (
+    DEFAULT_REFUSAL,
+    CorrectivePostprocessor,
+    CorrectiveQueryEngine,
+    Policy,
+    Refiner,
+    correction_of,
+    tenant,
+)
 from llama_index_crag.errors import GradingError
 from llama_index_crag.graders import Grade, Grader
 from llama_index_crag.monitoring import CorrectionEvent, Monitor, read_log

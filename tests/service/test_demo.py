@@ -1,4 +1,4 @@
-from llama_index_crag.engine import DEFAULT_REFUSAL
+from llama_index_crag import DEFAULT_REFUSAL
 from tests.support.service import running
 
 QUESTION = "How much does delivery cost?"
