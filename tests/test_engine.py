@@ -293,7 +293,7 @@ def test_an_index_and_a_retriever_are_not_mixed_up():
     for engine in (CorrectiveQueryEngine, CorrectiveChatEngine):
         with pytest.raises(TypeError, match=r"not VectorIndexRetriever.*from_args\(retriever\)"):
             engine.from_index(index.as_retriever())
-    with pytest.raises(TypeError, match="response_synthesizer=.*BaseSynthesizer; got this ScriptedLLM"):
+    with pytest.raises(TypeError, match=r"response_synthesizer=.*BaseSynthesizer; got this ScriptedLLM"):
         CorrectiveQueryEngine(index.as_retriever(), ScriptedLLM())
 
 

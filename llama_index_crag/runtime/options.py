@@ -1,13 +1,11 @@
 """Checking the options that users give, and finding the cache folder that they chose."""
 
 import inspect
-import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
 from functools import cache, wraps
 from pathlib import Path
-from types import UnionType
 from typing import Annotated, Any, TypeVar, cast, get_type_hints
 from urllib.parse import urlsplit
 
@@ -44,7 +42,9 @@ def checked(target: F) -> F:
     if isinstance(target, type):
         target.__init__ = checked(target.__init__)  # type: ignore[misc]
         return cast(F, target)
-    signature, owner = inspect.signature(target), target.__qualname__.removesuffix(".__init__")
+    owner = target.__qualname__.removesuffix(".__init__")
+    parameters = inspect.signature(target).parameters.values()
+    positional = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
 
     @cache
     def adapter_for(name: str) -> TypeAdapter[Any]:
@@ -54,7 +54,7 @@ def checked(target: F) -> F:
 
     @wraps(target)
     def check_and_call(*args: Any, **kwargs: Any) -> Any:
-        for name, value in [*zip(signature.parameters, args, strict=False), *kwargs.items()]:
+        for name, value in [*zip(positional, args, strict=False), *kwargs.items()]:
             try:
                 adapter_for(name).validate_python([value])
             except ValidationError as error:
@@ -87,31 +87,6 @@ def reject_unknown(given: Iterable[str], known: set[str], hints: Mapping[str, st
             close = get_close_matches(name, known, n=1, cutoff=0.75)
             hint = hints.get(name) or (f"Did you mean {close[0]!r}?" if close else "")
             raise TypeError(f"Unknown option {name!r}. {hint}".rstrip())
-
-
-def check_type(name: str, value: object, kind: type | UnionType, wanted: str) -> None:
-    """`wanted` ends the message "NAME must be ...". The value is never shown, since it may be a key."""
-    if not isinstance(value, kind):
-        raise TypeError(f"{name} must be {wanted}; got {type(value).__name__}.")
-
-
-def check_count(name: str, value: object, least: int = 1, most: float = math.inf) -> int:
-    if not isinstance(value, int) or isinstance(value, bool) or not least <= value <= most:
-        bounds = f", at least {least}" if most == math.inf else f" from {least} to {most:,}"
-        raise ValueError(f"{name} must be a whole number{bounds}; got {value!r}.")
-    return value
-
-
-def check_seconds(name: str, value: object, *, zero: bool = False) -> None:
-    number = value if isinstance(value, int | float) and not isinstance(value, bool) else math.nan
-    if not (0 < number < math.inf or (zero and number == 0)):
-        raise ValueError(f"{name} must be {'0 or ' if zero else ''}a positive number of seconds; got {value!r}.")
-
-
-def check_choice(name: str, value: str | None, choices: Sequence[str]) -> str | None:
-    if value is not None and value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}.")
-    return value
 
 
 def check_url(name: str, url: str) -> str:

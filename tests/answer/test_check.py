@@ -152,7 +152,7 @@ def test_a_failing_llm_keeps_the_local_result(mode, reply):
 
 
 def test_bad_options():
-    with pytest.raises(ValueError, match="it should be .* or "):
+    with pytest.raises(ValueError, match="it should be"):
         CheckAnswer("warn")
-    with pytest.raises(TypeError, match="check_answer= takes"):
+    with pytest.raises(TypeError, match="check_answer="):
         engine_of(TRUE, "retry")

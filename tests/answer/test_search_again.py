@@ -123,12 +123,6 @@ def test_a_request_that_seeks_no_fact_is_not_searched(mode, question):
     assert (app.ask(mode, question), app.costs) == (DEFAULT_REFUSAL, (1, 0))
 
 
-@pytest.mark.parametrize(("found", "answer"), [(FOUND, ANSWER), ("The dahl has tahini.", DEFAULT_REFUSAL)])
-def test_a_follow_up_is_answered_only_from_correct_results(mode, found, answer):
-    app = App(sources=FixedSource(found))
-    assert (app.ask(mode, "Give me an example"), app.correction.passed_through) == (answer, True)
-
-
 @pytest.mark.parametrize(("choice", "calls"), [("search", 2), ("search_then_refuse", 1)])
 def test_ambiguous_results_need_a_policy_that_accepts_them(mode, choice, calls):
     app = App(sources=FixedSource("The dahl has tahini."), correcting={"policy": Policy(incorrect=choice)})

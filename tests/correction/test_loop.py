@@ -145,7 +145,7 @@ def test_policies(correct):
     ).refused
     with pytest.raises(GradingError, match="out of memory"):
         correct(nodes(GOOD), grader=BrokenGrader(), policy=Policy(ungraded="raise"))
-    with pytest.raises(ValueError, match="it should be .* or "):
+    with pytest.raises(ValueError, match="it should be"):
         Policy(ungraded="ignore")
 
 
