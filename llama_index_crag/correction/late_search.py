@@ -13,7 +13,11 @@ from llama_index_crag.correction.refine import refine
 from llama_index_crag.correction.run import Evidence, Run, Strips
 from llama_index_crag.correction.search import search
 from llama_index_crag.sources.base import Source
+from llama_index_crag.text.question import RequestKind
+from llama_index_crag.text.words import LETTERS, word_set
 from llama_index_crag.verdict import Verdict
+
+_POINTING_BACK = word_set("that this those these it them again more")
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,7 @@ def sources_for_gap(run: Run) -> list[Source]:
 def sources_left(run: Run) -> list[Source]:
     """Those that the policy allows once the evidence has turned out to fall short, and that have not been searched."""
     parts = run.parts
-    if not parts.policy.may_search_late(run.ruling) or run.passed_through:
+    if not parts.policy.may_search_late(run.ruling) or not _has_a_subject(run):
         return []
     stale = [graded for graded in run.local if graded.stale and graded.helps]
     if run.ruling.stale:
@@ -94,6 +98,13 @@ def sources_left(run: Run) -> list[Source]:
     return [source for source in left.values() if source.name not in searched_names]
 
 
+def _has_a_subject(run: Run) -> bool:
+    """A chat's rewording has one if it does more than point at the last answer."""
+    if run.request.kind is RequestKind.FOLLOW_UP and run.conversation and run.resumed:
+        return _POINTING_BACK.isdisjoint(LETTERS.findall(run.question.casefold()))
+    return not run.passed_through
+
+
 def _may_look_again(run: Run) -> bool:
     has_looked = any(hop.after_refusal for hop, _ in run.looks)
     return run.parts.policy.search_on_refusal and may_look_deeper(run) and not has_looked and not run.is_small_talk
@@ -102,7 +113,7 @@ def _may_look_again(run: Run) -> bool:
 async def _search_sources(run: Run, sources: Sequence[Source], *, after_gap: bool) -> Strips:
     known = [*run.known, *admit(run, run.evidence.given)]
     results = await search(run, sources, known=known, after_gap=after_gap)
-    accepts_ambiguous = run.parts.policy.accepts_ambiguous(run.ruling)
+    accepts_ambiguous = run.parts.policy.accepts_ambiguous(run.ruling) and not run.passed_through
     if not after_gap:
         results = [result for result in results if result.verdict is Verdict.CORRECT]
     elif verdict_on(results) is not Verdict.CORRECT and not accepts_ambiguous:
