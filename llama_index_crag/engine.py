@@ -112,16 +112,8 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
     ) -> Self:
         """Build an engine over an index, in place of `index.as_query_engine(**options)`.
 
-        Args:
-            index: Any LlamaIndex index.
-            corrector: A `CorrectivePostprocessor` of your own. See `from_args`.
-            fallback: Where to search when the index falls short. See `from_args`.
-            grader_llm: An LLM that helps to grade. See `from_args`.
-            **options: The options of the index's retriever, such as `similarity_top_k` and `filters`, and all those of
-                `from_args`, such as `llm`, `streaming`, `refusal`, `check_answer`, `shadow` and `monitor`.
-
-        Raises:
-            TypeError: If an option is unknown. LlamaIndex would ignore a misspelt one.
+        It takes the options of the index's retriever, such as `similarity_top_k` and `filters`, and all those of
+        `from_args`. An unknown option raises `TypeError`, where LlamaIndex would ignore it.
         """
         ours = parameter_names(cls.from_args) | parameter_names(get_response_synthesizer)
         retriever = _build_retriever(index, options, ours)
@@ -152,22 +144,17 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
         `fallback`, `grader_llm`, `shadow` and `monitor` set up the default corrector. For any other setting, such as a
         policy or a deadline, build a `CorrectivePostprocessor` with all of them and pass it as `corrector`.
 
+        The arguments that are not listed here are as in the constructor.
+
         Args:
-            retriever: Finds the nodes to grade.
             llm: The generator, which writes the answer. By default it is `Settings.llm`. It is not used for grading.
             response_synthesizer: A synthesizer of your own. With one, `llm` and `options` have no effect.
-            node_postprocessors: Run on the retrieved nodes before the correction, and again on those of a deeper look.
-            callback_manager: Hears of the query and its steps. By default it is `Settings.callback_manager`.
-            corrector: A `CorrectivePostprocessor` of your own.
             fallback: Where to search when the retrieved nodes fall short: `"tavily"`, `"wikipedia"`, `"retry"`, a
                 `Source`, a retriever, a function, or a list of these to try in order. `"retry"` asks this engine's own
                 retriever again in `grader_llm`'s words. Without that LLM, the deeper look takes its place where it
                 can. By default no fallback is searched.
             grader_llm: An LLM that settles the grades of which the local models are unsure, and rewrites search
                 queries. It is also the default LLM of the answer check. By default no LLM grades.
-            refusal: The exact text to give whenever nothing answers. By default the generator words that itself.
-            check_answer: True or a `CheckAnswer`, to check each sentence of the answer against the evidence.
-            look_deeper: Whether to search the retriever's own index for what is missing.
             shadow: Grade and log, but answer as a stock engine would. `Shadow(...)` grades in the background, and True
                 grades before the reply.
             monitor: Where the record of each query goes: a `Monitor`, the path of a log file, or a function. The record
@@ -213,13 +200,8 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
     def retrieve(self, query_bundle: QueryBundle | str) -> list[NodeWithScore]:
         """Retrieve and correct, without writing an answer. The monitor gets its record at once.
 
-        Args:
-            query_bundle: The question.
-
-        Returns:
-            The evidence, as copies of the nodes that are trimmed to what matters. The list is empty when there is no
-                evidence, but it still carries the correction for `correction_of` and `synthesize`. So pass on this very
-                list, and not a copy.
+        With no evidence the list is empty, but still carries the correction for `correction_of` and `synthesize`. So
+        pass on this very list, and not a copy.
         """
         return run_blocking(self._retrieve_evidence(BLOCKING, _bundle(query_bundle)))
 
@@ -238,11 +220,6 @@ class CorrectiveQueryEngine(RetrieverQueryEngine):
         After a gap line, the fallback sources that are left are searched, as in `query`. Unlike `query`, this does not
         look deeper, since you may have withheld nodes. Nor does it hand a refusal over, retry an answer that failed the
         check, or tell the monitor, which got its record from `retrieve`.
-
-        Args:
-            query_bundle: The question.
-            nodes: The evidence. With none, the response is the refusal or the policy's message.
-            additional_source_nodes: Nodes to list among the answer's sources, which the generator does not see.
         """
         return run_blocking(self._answer_from(BLOCKING, _bundle(query_bundle), nodes, additional_source_nodes))
 

@@ -159,30 +159,18 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
 
         Call it where a process is frozen or killed rather than exits, as at the end of a serverless call. It blocks,
         so in async code use `await asyncio.to_thread(corrector.flush)`.
-
-        Args:
-            timeout: The longest wait, in seconds.
-
-        Returns:
-            False if the time ran out first.
+        It returns False if `timeout`, in seconds, runs out first.
         """
         return flush_background(timeout)
 
     def correct(self, question: str, nodes: Sequence[NodeWithScore]) -> Correction:
         """Correct one retrieval, without any engine.
 
-        A grader or a source that fails does not make this raise. The correction's `warnings` say what went wrong.
-
-        Args:
-            question: What the user asked.
-            nodes: What was retrieved for it. They are left as they are.
-
-        Returns:
-            The verdict and the reasons for it, with the evidence in its `nodes`. A refusal has no notice node here.
+        The nodes are left as they are, and the evidence is in the correction's `nodes`. A grader or a source that fails
+        does not make this raise: the correction's `warnings` say what went wrong.
 
         Raises:
             ValueError: If the question is blank, or longer than `Limits.max_question`.
-            TypeError: If the question is not a string, or a node is not a `NodeWithScore`.
             GradingError: If nodes could not be graded, and the policy is `Policy(ungraded="raise")`.
         """
         return run_blocking(self._correct_and_report(self.start_run(BLOCKING), question, nodes))
@@ -207,7 +195,6 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
                 refused, ungraded correction whose warning says why.
 
         Raises:
-            TypeError: If an item is not a pair. Nothing is corrected then.
             GradingError: Under `Policy(ungraded="raise")`, once the whole batch is done. The error's `corrections`
                 holds every result.
         """

@@ -20,7 +20,14 @@ from llama_index_crag.answer.reply import Reply, with_each_answer
 from llama_index_crag.answer.responses import StructuredRefusal, fixed_response, texts_in
 from llama_index_crag.answer.stream import Stream, follow_stream, name_failure
 from llama_index_crag.correction.decline import hand_over
-from llama_index_crag.correction.late_search import Gap, may_fill_gap, search_again, sources_for_gap, sources_left
+from llama_index_crag.correction.late_search import (
+    Gap,
+    is_worse,
+    may_fill_gap,
+    search_again,
+    sources_for_gap,
+    sources_left,
+)
 from llama_index_crag.correction.notes import SMALL_TALK_NOTICE, notice_node, tell_generator, write_record
 from llama_index_crag.correction.record import KEY, LOCAL, AnswerOutcome, is_from_web
 from llama_index_crag.correction.run import Ending, Evidence, Run
@@ -83,11 +90,12 @@ class Answering:
     """The synthesizer as it was last asked, with its rules. It is None until the generator has been called."""
     _answers: int = 0
     _wants_gap_line: bool = True
-    _earlier_notes: list[dict[str, Any]] = field(default_factory=list)
-    """Those of evidence that has since been recomposed. An answer that stands still lists its nodes."""
+    _standing: tuple[Evidence, Sequence[NodeWithScore]] = field(init=False)
+    """The evidence and the context of the best answer so far."""
 
     async def respond(self) -> RESPONSE_TYPE:
         run = self.run
+        self.prefer_last_answer()
         try:
             response = await self._generate()
             if not isinstance(response, Stream):
@@ -97,7 +105,7 @@ class Answering:
             self.publish(None, name_failure(error))
             raise
         if isinstance(response, Stream):
-            write_record(run.record(), self._lone_note, *self._earlier_notes)
+            write_record(run.record(), self._lone_note)
             # The user's own code may tell who is asking by its thread, which a stream's reader need not share.
             needs_this_thread = run.calls is not AWAITING and run.index is not None and run.index.runs_users_code
             await follow_stream(response, self, choose_now=needs_this_thread)
@@ -135,7 +143,7 @@ class Answering:
 
     def publish(self, answer: str | None, failure: str = "") -> None:
         correction = self.run.record()
-        write_record(correction, self._lone_note, *self._earlier_notes)
+        write_record(correction, self._lone_note)
         self.reporter.warnings.warn_all(correction.warnings)
         if not self.is_reported:
             self.reporter.report(self.run, correction, answer, failure)
@@ -222,7 +230,8 @@ class Answering:
         return answer if self._whole_reply(answer).text.strip() else f"{answer}\n{self._refusal_text}"
 
     def _stale_note(self, gap: Gap | None) -> str:
-        if gap and gap.is_total:
+        could_be_stale = self.run.parts.freshness or self.run.resumed
+        if not could_be_stale or (gap and gap.is_total):
             return ""
         given = {node.node_id for node in self.run.nodes}
         grades = (grade for grade in self.run.record().all_grades if grade.kept and grade.source_id in given)
@@ -233,11 +242,21 @@ class Answering:
 
     async def _fill_gaps(self, first: _Answer) -> _Answer:
         best = last = first
+        # This ends, because the index and the sources are each asked once.
         while last.gap and (response := await self.answer_again(last.gap)):
             last = self._read(response)
-            if not (last.gap and best.gap and last.gap.is_worse_than(best.gap)):
+            if not is_worse(last.gap, than=best.gap):
                 best = last
+                self.prefer_last_answer()
+        self.return_to_best_answer()
         return best
+
+    def prefer_last_answer(self) -> None:
+        self._standing = self.run.evidence, self.context
+
+    def return_to_best_answer(self) -> None:
+        """The record and the check are about the answer that the user gets, and so about the evidence that it had."""
+        self.run.evidence, self.context = self._standing
 
     @property
     def may_answer_again(self) -> bool:
@@ -250,9 +269,9 @@ class Answering:
     async def answer_again(self, gap: Gap) -> RESPONSE_TYPE | None:
         """Search for what is missing, and answer once more. None if the last answer stands."""
         if gap.is_garbled and self._has_added_gap_rule and self._answers == 1:
-            # Such a line is no reason to search, and more text would only distract such a model. Ask as plain RAG does.
+            # Such a line is no reason to search. Ask as plain RAG does, and add no text that would distract the model.
             self._wants_gap_line = False
-            self.run.index = None
+            self.run.index = None  # So no deeper look follows.
             return await self._generate_again()
         # A synthesizer that answers from each node alone would only refuse the same nodes again.
         start_afresh = gap.is_total and isinstance(self.synthesizer, Accumulate)
@@ -278,10 +297,12 @@ class Answering:
             await self._take(evidence)
         tell_generator(run.nodes[0], "answer_caution", _RETRY_CAUTION)
         response = await self._generate_again()
-        return None if response is None else self._read(response)
+        if response is None:
+            self.return_to_best_answer()
+            return None
+        return self._read(response)
 
     async def _take(self, evidence: Evidence) -> None:
-        self._earlier_notes += [node.node.metadata[KEY] for node in self.run.nodes]
         self.run.evidence = evidence
         added_by_caller = [node for node in self.context if KEY not in node.node.metadata]
         self.context = [*evidence.nodes, *added_by_caller] if added_by_caller else ()

@@ -14,7 +14,7 @@ from typing import Any, Protocol, TypeVar
 from llama_index.core.base.response.schema import RESPONSE_TYPE, AsyncStreamingResponse, Response, StreamingResponse
 
 from llama_index_crag.answer.reply import Reply
-from llama_index_crag.correction.late_search import Gap
+from llama_index_crag.correction.late_search import Gap, is_worse
 from llama_index_crag.runtime.calls import BLOCKING, run_blocking
 
 T = TypeVar("T")
@@ -34,6 +34,10 @@ class StreamOwner(Protocol):
 
     async def answer_again(self, gap: Gap) -> RESPONSE_TYPE | None:
         """A further answer, or None if the last one stands."""
+
+    def prefer_last_answer(self) -> None: ...
+
+    def return_to_best_answer(self) -> None: ...
 
     def let_last_answer_stand(self, error: Exception) -> None:
         """The further answer failed before any of it was shown."""
@@ -169,8 +173,9 @@ class _FollowedStream:
             except Exception as error:
                 owner.let_last_answer_stand(error)
                 break
-            if last_gap and gap and last_gap.is_worse_than(gap):
+            if is_worse(last_gap, than=gap):
                 continue
+            owner.prefer_last_answer()
             self._draft = draft
             gap = last_gap
             # In place, since a chat response or a tool's output may share them.
@@ -178,6 +183,7 @@ class _FollowedStream:
             if self._metadata is not None:
                 self._metadata.clear()
                 self._metadata.update(further.metadata or {})
+        owner.return_to_best_answer()
         if gap and gap.is_total and owner.exact_refusal is not None:
             if self._draft.reply.is_blank:  # `finish_stream` then warns of it, and gives the refusal.
                 self._draft.discard()

@@ -249,12 +249,7 @@ class CorrectiveChatEngine(BaseChatEngine):
     def chat(self, message: str, chat_history: History = None) -> AgentChatResponse:
         """Take one turn. `correction_of(response)` gives its correction.
 
-        Args:
-            message: What the user said.
-            chat_history: Messages that replace those in the memory before this turn. The kept facts stay.
-
-        Raises:
-            ValueError: If the message is blank, or longer than the corrector's `Limits` allow.
+        A `chat_history` replaces the messages in the memory before this turn, and the kept facts stay.
         """
         return run_blocking(self._take_turn(BLOCKING, message, chat_history))
 

@@ -42,7 +42,7 @@ def may_look_deeper(run: Run) -> bool:
 async def look_deeper(run: Run) -> Strips:
     """What to add to a retrieval that is not Correct. Models that had no time for that get no further work."""
     is_hurried = run.ledger.total.out_of_time or run.ledger.total.timeouts
-    if not may_look_deeper(run) or is_hurried or run.index is None or run.index.needs_other_words:
+    if run.index is None or run.index.needs_other_words or is_hurried or not may_look_deeper(run):
         return {}
     retrieved = {graded: Kept(((0, len(graded.text)),)) for graded in run.local if graded.usable}
     _, found = await _look(run, run.index, "", retrieved, after_gap=False)
@@ -151,14 +151,14 @@ def _may_be_added(run: Run, graded: Graded, candidate: Candidate) -> bool:
 
 def _best_pieces(run: Run, query: str, candidates: dict[Graded, Candidate], staying: Strips, budget: int) -> Strips:
     """The best pieces that fit. Those of a node that is in the evidence already are joined to what it has there."""
-    shown = {(graded.node.node_id, graded.text): graded for graded in run.evidence.chosen}
+    in_evidence = {(graded.node.node_id, graded.text): graded for graded in run.evidence.chosen}
     chosen: dict[Graded, Kept] = {}
     for graded, piece in _rank_pieces(query, candidates):
-        holder = shown.get((graded.node.node_id, graded.text), graded)
+        twin = in_evidence.get((graded.node.node_id, graded.text), graded)
         start, end = graded.passage.extent(piece.strips)
-        if any(a <= start and end <= b for a, b in run.evidence.chosen.get(holder, Kept()).spans):
+        if any(a <= start and end <= b for a, b in run.evidence.chosen.get(twin, Kept()).spans):
             continue
-        holder = holder if holder in staying else graded
+        holder = twin if twin in staying else graded
         before = chosen.get(holder) or staying.get(holder, Kept())
         spans = spans_of(graded.passage, piece.with_context) if run.parts.refiner.trim else ((0, len(graded.text)),)
         after = Kept(merge_spans(graded.text, (*before.spans, *spans)))
@@ -192,7 +192,7 @@ def _rank_pieces(query: str, candidates: dict[Graded, Candidate]) -> list[tuple[
     by_keywords = Keywords(texts).best(query, len(pieces))
     by_grade = sorted((at for at in places if pieces[at][0].verdict), key=lambda at: _worth(*pieces[at]), reverse=True)
     by_side = [at for side in (1, -1) for at in places if _is_at_seam(*pieces[at], side, candidates[pieces[at][0]])]
-    scores = fuse(by_keywords, by_grade, by_side, by_side)
+    scores = fuse(by_keywords, by_grade, by_side, by_side)  # Going on from the evidence counts double.
     order = sorted(places, key=lambda at: -scores.get(at, 0) - candidates[pieces[at][0]].score)
     answer = [at for at in by_grade if pieces[at][0].verdict is Verdict.CORRECT][:1]
     return [pieces[at] for at in dict.fromkeys([*answer, *order])]

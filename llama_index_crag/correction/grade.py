@@ -162,7 +162,7 @@ def has_grader_failed(group: Sequence[Graded]) -> bool:
 
 
 def final_verdict(run: Run, found: Iterable[Graded]) -> Verdict:
-    """The verdict on the evidence, once these nodes are part of it. A late search never lowers it."""
+    """The verdict on the evidence, once these nodes are part of it. It starts at Incorrect, and is never lowered."""
     group = list(found)
     added = [graded for graded in group if graded not in run.local]
     if Verdict.CORRECT in (run.ruling.verdict, run.final_verdict, verdict_on(added)):

@@ -31,9 +31,12 @@ class Gap:
     is_wordless: bool = False
     """Whether the reply has nothing to show."""
 
-    def is_worse_than(self, earlier: "Gap") -> bool:
-        """Whether an answer with this gap would tell the user less than one with the earlier gap."""
-        return (self.is_total and not earlier.is_total) or (self.is_wordless and not earlier.is_wordless)
+
+def is_worse(gap: Gap | None, *, than: Gap | None) -> bool:
+    """Whether an answer with the first gap tells the user less than one with the second."""
+    if gap is None or than is None:
+        return False
+    return (gap.is_total and not than.is_total) or (gap.is_wordless and not than.is_wordless)
 
 
 async def search_again(
@@ -45,10 +48,10 @@ async def search_again(
     Correct results count. With `start_afresh`, what is found replaces all the evidence.
     """
     deadline = run.parts.limits.deadline
-    is_refused = gap is not None and gap.is_total
-    staying = {} if start_afresh else _strips_that_stay(run, is_refused)
+    is_total = gap is not None and gap.is_total
+    staying = {} if start_afresh else _strips_that_stay(run, is_total)
 
-    found = _crowded_out(run) if is_refused else {}
+    found = _crowded_out(run) if is_total else {}
     if not found and gap and _may_look_again(run):
         with run.correcting(deadline):
             found = await look_deeper_after_gap(run, gap.query, staying, is_partial=not gap.is_total)
@@ -60,7 +63,7 @@ async def search_again(
 
     # Refused evidence may still be half of the answer, so it gives way only where it would crowd the new out.
     earlier = run.evidence.given
-    if start_afresh or (is_refused and passes_token_cap(run, staying | found)):
+    if start_afresh or (is_total and passes_token_cap(run, staying | found)):
         staying, earlier = {}, ()
     with run.correcting(deadline):
         evidence = await recompose_evidence(run, staying | found, final_verdict(run, found), given=earlier)
@@ -122,10 +125,10 @@ async def _search_sources(run: Run, sources: Sequence[Source], *, after_gap: boo
     return {graded: kept for graded, kept in strips.items() if kept.spans}
 
 
-def _strips_that_stay(run: Run, is_refused: bool) -> Strips:
+def _strips_that_stay(run: Run, is_total: bool) -> Strips:
     """An Incorrect retrieval goes, once an LLM has agreed. What a look added in vain goes if its room is needed."""
     chosen = run.evidence.chosen
-    if not is_refused:
+    if not is_total:
         return chosen
     discarded = run.local if run.ruling.verdict is Verdict.INCORRECT else []
     staying = {graded: kept for graded, kept in chosen.items() if graded not in discarded}

@@ -86,25 +86,11 @@ class RetrievedEvidence(list[NodeWithScore]):
 def corrections_of(response: object) -> list[Correction]:
     """Find every correction behind a result. A router, a sub-question engine or an agent may make several.
 
-    Read a stream to its end first if you need to know whether the generator refused.
+    `response` is a response, a chat response, a tool's or an agent's output, a workflow's result or event, a node, or a
+    list or dictionary of these. Read a stream to its end first if you need to know whether the generator refused.
 
-    LlamaIndex loses a correction in these cases:
-
-    - A function tool or a workflow step returns `str(response)`. Return the response itself.
-    - A router or a sub-question engine gets a refusal from a stock `QueryEngineTool`. Use `CorrectiveTool`.
-    - A sub-question raises, so that LlamaIndex drops it. A `Monitor` still records the failure.
-    - An agent ends with a tool that has `return_direct=True`. Read the other tools' `ToolCallResult` events.
-    - A stock engine is left with no node, because of `notice=None` or a later postprocessor.
-    - The chat mode is `simple`, which runs no postprocessor.
-
-    A chat's history is only text, so keep each turn's correction if you need it later.
-
-    Args:
-        response: A response, a chat response, a `ToolOutput`, a `ToolCallResult`, an agent's output, a workflow's
-            result or event, a node, or a list or dictionary of these.
-
-    Returns:
-        The corrections in order, or an empty list if there is none.
+    A correction travels in the source nodes, so it is lost where those are: in a chat's history, in `str(response)`, in
+    a refusal that a stock `QueryEngineTool` passes on, and when an agent ends with a `return_direct` tool.
     """
     records: dict[str, list[NodeWithScore]] = {}
     for record, node in _find_records(response, {}):
@@ -115,14 +101,7 @@ def corrections_of(response: object) -> list[Correction]:
 def correction_of(response: object) -> Correction:
     """Find out what was decided for a response, and why.
 
-    Args:
-        response: Anything that `corrections_of` takes, such as a response, a chat response or a list of nodes.
-
-    Returns:
-        Its correction, or the last one if it rests on several.
-
-    Raises:
-        NoCorrectionError: If it carries none.
+    It takes whatever `corrections_of` takes, and gives the last correction. Without any it raises `NoCorrectionError`.
     """
     corrections = corrections_of(response)
     if not corrections:

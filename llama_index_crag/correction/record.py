@@ -251,7 +251,8 @@ class Correction:
     Attributes:
         question: The question as it was asked, before any invisible characters were removed for grading.
         verdict: Whether the retrieved nodes answer the question.
-        final_verdict: Whether the evidence answers it, after any search.
+        final_verdict: Whether the evidence answers it, after any search. After a gap line, text that answers the line's
+            query counts.
         confidence: The score behind `verdict`, from 0 to 1. It is 0.5 if the nodes could not be graded, if the request
             sought no fact, or if only stale nodes answer. It is 0 if nothing was retrieved. It is never a retriever's
             score.

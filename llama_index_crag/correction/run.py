@@ -296,6 +296,7 @@ class Run:
     looks: list[tuple[Hop, list[Graded]]] = field(default_factory=list)
     searches: list[tuple[Hop, list[Graded]]] = field(default_factory=list)
     searched: list[Source] = field(default_factory=list)
+    """The sources that were asked, which a late search leaves out."""
     warnings: list[str] = field(default_factory=list)
     stages: list[Stage] = field(default_factory=list)
     ledger: Ledger = field(default_factory=Ledger)
@@ -354,7 +355,7 @@ class Run:
 
     @property
     def known(self) -> list[Graded]:
-        """What a search need not find again."""
+        """What a search need not find again. What a look rejected may still answer a gap line's query."""
         return [*self.local, *self.evidence.chosen, *(result for _, results in self.searches for result in results)]
 
     def only_suspects(self, graded: Graded) -> bool:

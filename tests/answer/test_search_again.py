@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from llama_index_crag import (
     DEFAULT_REFUSAL,
     AnswerOutcome,
+    CheckAnswer,
     CorrectivePostprocessor,
     CorrectiveQueryEngine,
     Freshness,
@@ -311,3 +312,13 @@ def test_a_chat_turn_has_the_second_loop_and_keeps_its_facts(mode, streaming):
     assert (text, chat.chat_history[-1].content, app.costs) == (ANSWER, ANSWER, (2, 1))
     assert [c.outcome for c in corrections_of(response)] == [AnswerOutcome.FALLBACK]
     assert FOUND in [fact.text for fact in chat.facts]
+
+
+def test_the_record_and_the_check_are_about_the_answer_that_stands(mode, streaming):
+    def reply(prompt):
+        return "[NONE: sesame]\nUnknown." if "tahini" in prompt else "[PARTIAL: sesame]\nIt has 7 seeds."
+
+    web = FixedSource(f"{FOUND} It has 7 seeds.")
+    app = App(sources=web, reply=reply, streaming=streaming, check_answer=CheckAnswer(judge=None))
+    assert (app.ask(mode), app.correction.unsupported) == ("It has 7 seeds.", ("It has 7 seeds.",))
+    assert [grade.kept > 0 for grade in app.correction.all_grades] == [True, False]
