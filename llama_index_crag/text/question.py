@@ -7,23 +7,20 @@ either moves grades.
 import re
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import lru_cache
 
 from llama_index_crag.text import vocabulary as words
-from llama_index_crag.text.words import STOP_WORDS, content_words
+from llama_index_crag.text.words import content_words
 
 
 class RequestKind(StrEnum):
     """A fact is graded on whether it is answered, a broad request on relevance. The other kinds are not graded.
 
-    In doubt a request seeks a fact, as do most that are not in English. The nodes of the last three kinds pass on
-    untouched but for `Refiner(max_tokens=...)`, and nothing is searched. Their correction has `passed_through` set, the
+    The nodes of those pass on untrimmed, and nothing is searched. Their correction has `passed_through` set, the
     verdict Ambiguous and a confidence of 0.5.
 
     Attributes:
         FACT: A question that a passage can answer, such as "How do I get a translation?".
-        BROAD: A request for all that is known of some subjects, such as "List all the allergens" or "Tell me about the
-            email policy". Its nodes are trimmed only lightly.
+        BROAD: A request for all that is known of some subjects, such as "List all the allergens".
         OVERVIEW: A request about the documents themselves, such as "Summarise this contract".
         SMALL_TALK: A greeting or thanks. It is never refused.
         FOLLOW_UP: A stock phrase that means nothing alone, such as "Tell me more".
@@ -116,7 +113,21 @@ _BETWEEN_THINGS = re.compile(r"(?:,? and(?: also)?|,) (?=(?:the|its|their|my|our
 
 def read_request(question: str) -> Request:
     """The kind of a request. The rules know English, and the greetings of some other languages."""
-    return _classify(question) if len(question) <= _LONGEST else Request(RequestKind.FACT)
+    if len(question) > _LONGEST:
+        return Request(RequestKind.FACT)
+    text = " ".join(question.replace("’", "'").split())
+    if _is_small_talk(text):
+        return Request(RequestKind.SMALL_TALK)
+    if _NOUN_FIRST.match(text):
+        return Request(RequestKind.FACT)
+    core = words.PREAMBLE.sub("", text, count=1)
+    phrase = tuple(token for token in _tokens(words.FORMAT.sub(" ", core)) if token not in ("please", "pls"))
+    if words.OVERVIEW.fullmatch(" ".join(phrase)):
+        return Request(RequestKind.OVERVIEW)
+    if not phrase or phrase in words.FOLLOW_UPS:
+        return Request(RequestKind.FOLLOW_UP)
+    subjects = _subjects(core)
+    return Request(RequestKind.BROAD, subjects) if subjects else Request(RequestKind.FACT)
 
 
 def parts_of(question: str) -> list[str]:
@@ -130,64 +141,8 @@ def parts_of(question: str) -> list[str]:
     return [f"{part.rstrip('?.,;')}?" for part in parts] if 1 < len(parts) <= _MAX_PARTS else [question]
 
 
-@lru_cache(maxsize=128)  # A grader is given only the question, so it asks again what its run has already read.
-def _classify(question: str) -> Request:
-    text = " ".join(question.replace("’", "'").split())
-    if _is_small_talk(text):
-        return Request(RequestKind.SMALL_TALK)
-    if _NOUN_FIRST.match(text):
-        return Request(RequestKind.FACT)
-    core = words.PREAMBLE.sub("", text, count=1)
-    tokens = _tokens(core)
-    if words.ON_THE_WHOLE.match(core) or words.FOREIGN_SUMMARY.fullmatch(" ".join(tokens)):
-        return Request(RequestKind.OVERVIEW)
-    if _is_follow_up(core):
-        return Request(RequestKind.FOLLOW_UP)
-    named = _naming_words(core)
-    if not named and _asks_about_a_document_word(tokens):
-        return Request(RequestKind.FACT)
-    is_overview = _asks_for_aspects(tokens, named) if named else _asks_for_the_whole(tokens)
-    if is_overview:
-        return Request(RequestKind.OVERVIEW)
-    subjects = _subjects(core)
-    return Request(RequestKind.BROAD, subjects) if subjects else Request(RequestKind.FACT)
-
-
 def _tokens(text: str) -> list[str]:
     return _WORD.findall(text.casefold())
-
-
-def _naming_words(text: str) -> list[str]:
-    """The words that name something. Capitals inside a sentence make a name of any word: "The Who", "the US"."""
-    text = words.FORMAT.sub(" ", text)
-    cased = not (text.isupper() or text.istitle())
-    text = _without_documents_pointed_at(text)
-    named = []
-    for match in _WORD.finditer(text):
-        word = match[0].casefold()
-        if word in STOP_WORDS:
-            is_inside_sentence = text[: match.start()].rstrip()[-1:].isalnum()
-            if cased and len(word) > 1 and match[0] != word and is_inside_sentence:
-                named.append(word)
-        elif word not in words.EMPTY or word in words.KINDS:
-            named.append(word)
-    return named
-
-
-def _without_documents_pointed_at(text: str) -> str:
-    """A kind of document is a subject ("the email policy"), unless it is pointed at or a digest of it is wanted."""
-    tokens = _tokens(text)
-    wants_digest = tokens[-1:] == ["about"] or not (words.DIGESTS | words.WHOLE | words.PARTS).isdisjoint(tokens)
-    return (words.ANY_DOCUMENT if wants_digest else words.THIS_DOCUMENT).sub("the document", text)
-
-
-def _asks_about_a_document_word(tokens: list[str]) -> bool:
-    """A question that points at nothing asks about its own words: "Do you translate documents?"."""
-    if tokens[0] not in words.QUESTION_OPENERS or not words.PRONOUNS.isdisjoint(tokens):
-        return False
-    if words.THE_DOCUMENT.search(" ".join(tokens)) or (tokens[0] == "what" and "the" in tokens):
-        return False
-    return not (words.DOCUMENTS | words.DIGESTS | words.VERBS).isdisjoint(tokens) and "more" not in tokens
 
 
 def _is_small_talk(text: str) -> bool:
@@ -197,49 +152,6 @@ def _is_small_talk(text: str) -> bool:
         if any(tokens[start:end] in words.SMALL_TALK for start in phrase_ends[-_LONGEST_PHRASE:]):
             phrase_ends.append(end)
     return phrase_ends[-1] == len(tokens)
-
-
-def _is_follow_up(core: str) -> bool:
-    phrase = tuple(token for token in _tokens(words.FORMAT.sub(" ", core)) if token not in ("please", "pls"))
-    return not phrase or phrase in words.FOLLOW_UPS
-
-
-def _asks_for_aspects(tokens: list[str], named: list[str]) -> bool:
-    """Whether a request names only what any document has, as "the main risks in this report" does."""
-    if not words.ASPECTS.issuperset(named) or _asks_how_to(tokens):
-        return False
-    present = set(tokens)
-    text = " ".join(tokens)
-    if words.THE_DOCUMENT_ITSELF.search(text):
-        return bool(_BROAD.match(text) or present & {"are", *words.WHOLE, *words.MANNER})
-    return bool(present & words.WHOLE and present & {"are", *words.DIGESTS})
-
-
-def _asks_for_the_whole(tokens: list[str]) -> bool:
-    """Whether a request that names no subject is about the documents themselves."""
-    present = set(tokens)
-    if _asks_how_to(tokens) or ("sum" in present and "up" not in present):
-        return False
-    if present & words.DIGESTS:
-        return True
-    if present & {"who", "when", "where", "many", "much"}:
-        return False
-    if present & words.WHOLE and present & words.PARTS:
-        return True
-    if tokens[0] in ("is", "are", "does", "do", "was", "were", "did") or words.DETAIL.match(" ".join(tokens)):
-        return False
-    if present & words.DOCUMENTS:
-        return bool(present & {"this", "these", "about", "say", "says", "in", *words.PARTS, *words.VERBS})
-    if present & words.POINTERS:
-        return False
-    if tokens[-1] == "about" and present & words.PRONOUNS:
-        return True
-    return bool(present & {"this", "these"} and present & {"what", "about", *words.VERBS})
-
-
-def _asks_how_to(tokens: list[str]) -> bool:
-    """ "How do I translate my document?" asks for a procedure."""
-    return tokens[0] == "how" and tokens[2:3] == ["i"]
 
 
 def _subjects(core: str) -> tuple[str, ...]:

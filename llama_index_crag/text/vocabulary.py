@@ -11,45 +11,17 @@ def _nouns(words: str) -> frozenset[str]:
     }
 
 
-DOCUMENTS = _nouns(
+_DOCUMENTS = _nouns(
     """document doc file text pdf paper article report contract agreement book chapter section page passage content
     context note email letter transcript manual handbook guide essay story presentation slide deck memo material
     attachment source corpus data folder upload policy proposal study lease meeting author spreadsheet post thread"""
 )
-KINDS = DOCUMENTS - _nouns("document doc file text pdf content context attachment upload material corpus folder")
-"""Kinds of document, which can be a subject too: "tell me about contracts"."""
-DIGESTS = word_set(
-    """summarise summarize summarized summarised summary summaries overview tl tldr gist recap synopsis rundown
-    takeaway takeaways highlights translate proofread paraphrase rewrite critique nutshell outline sum
-    condense eli5"""
-)
-VERBS = word_set(
-    """explain describe list review analyse analyze discuss compare contrast cover covers covered contain contains
-    extract walk read simplify know learn difference differences differ"""
-)
-WHOLE = word_set("main key major important central overall general essential top biggest big bottom core")
-PARTS = _nouns(
-    "point idea theme topic finding conclusion argument message purpose fact thing insight subject line picture"
-)
-MANNER = word_set("tone sentiment mood")
 ASPECTS = _nouns(
     """risk issue problem recommendation result term clause obligation date deadline name number figure people party
     strength weakness limitation action item step decision character event change concern question requirement claim"""
-).union(MANNER)
+) | word_set("tone sentiment mood")
 """What a document of any subject may have."""
-POINTERS = word_set("first second third last next previous former latter one ones other others else another more rest")
 PRONOUNS = word_set("it its they them their he him his she her that those this these one ones")
-QUESTION_OPENERS = word_set("how where when who what which why is are do does can could should will")
-_ASKING = word_set(
-    """give show tell provide write make create get say says said talk talks want need like kindly up down out brief
-    briefly short shorter longer quick quickly simple simply simpler concise detailed detail details whole entire full
-    attached uploaded provided above following every everything something anything kind type executive high level dr
-    mentioned discussed elaborate expand continue go really sure mean means meant example examples further repeat
-    rephrase clarify come exactly bit little instead please pls two whats put way
-    comprehensive thorough concisely plain"""
-)
-EMPTY = DOCUMENTS | DIGESTS | VERBS | WHOLE | PARTS | POINTERS | _ASKING
-"""Words that name no subject."""
 EDGES = (STOP_WORDS - {"us", "who", "may", "it"}) | word_set("every everything briefly mentioned listed thanks")
 """Words with which a subject neither starts nor ends."""
 
@@ -70,43 +42,18 @@ FORMAT = re.compile(
     r"|(?<=top )\w+(?= (?:takeaways|points)))\b",
     re.IGNORECASE,
 )
-_KIND = rf"(?:{'|'.join(sorted(DOCUMENTS))})\b"
+_KIND = rf"(?:{'|'.join(sorted(_DOCUMENTS))})\b"
 _DOCUMENT = rf"(?:this|these|the|my|our) (?:(?:attached|uploaded|whole) )?{_KIND}"
-THE_DOCUMENT = re.compile(rf"\b{_DOCUMENT}")
 _POINTER = r"this|these|that|those|(?:the|my|our) (?:attached|uploaded|provided|above|following|whole|entire)"
 THIS_DOCUMENT = re.compile(rf"\b(?:{_POINTER})(?: two)?(?: {_KIND})+", re.IGNORECASE)
-ANY_DOCUMENT = re.compile(rf"{THIS_DOCUMENT.pattern}|\b(?:the|my|our) {_KIND}(?! {_KIND})", re.IGNORECASE)
-"""Also "the report", but not "the email policy"."""
-THE_DOCUMENT_ITSELF = re.compile(rf"\b{_DOCUMENT}(?! (?:{'|'.join(sorted(ASPECTS))})\b)")
-"""Not the first half of a compound, such as "the lease terms"."""
-DETAIL = re.compile(rf"(?:what|which) (?:s|is|are|was|were) (?:the|my|our) (?:{'|'.join(sorted(KINDS))}) (?:of|in|on) ")
-"""One thing that a document holds: "what is the email in this letter?"."""
 IN_THE_DOCUMENT = re.compile(rf"\b(?:in|from|across) {_DOCUMENT}\W*$", re.IGNORECASE)
-_POINTED = (
-    r"(?:this|these|the (?:attached|uploaded|provided|above|following))\b"
-    r"(?! (?:year|quarter|month|week|season|morning|evening)\b)(?! \w+'s\b)"
+_WHOLE = rf"(?:it|this|these|{_DOCUMENT})"
+OVERVIEW = re.compile(
+    rf"(?:summari[sz]e|sum up)(?: {_WHOLE})?|what (?:s|is|are) {_WHOLE} about"
+    r"|(?:(?:give me|provide|write|what (?:s|is|are)) )?(?:(?:an?|the|short|brief|quick) ){0,2}"
+    rf"(?:summary|overview|tl ?dr|(?:key|main) (?:points|takeaways))(?: (?:of|in|from) {_WHOLE})?"
 )
-ON_THE_WHOLE = re.compile(
-    # A digest of whatever is pointed at, whichever noun names it and whatever style is asked for.
-    r"(?:summari[sz]e|sum up|recap|condense|shorten|simplify|proofread"
-    r"|(?!who|when|where|why)(?:\S+ ){0,7}?"
-    r"(?:summary|overview|gist|synopsis|rundown|recap|takeaways|translation) (?:of|from)) "
-    rf"(?:{_POINTED}|(?:it|everything)(?:,| in | as | for )|the (?:\w+ ){{1,3}}above\b|the knowledge base\W*$"
-    rf"|{_DOCUMENT}(?:,| (?:as|so|and|like|in an?) ))"
-    rf"|what(?:'s| is| are) {_POINTED} (?:\S+ ){{1,3}}about\W*$"
-    rf"|(?:review|translate) {_POINTED}(?: \w+){{1,2}}\W*$"
-    # New text made from it.
-    r"|(?:write|draft|generate|create|make|suggest|prepare) (?:(?!about )\S+ ){1,6}?(?:from|for|to|on|about) "
-    rf"(?:this|these|(?=this|these){_DOCUMENT})\W*$"
-    r"|(?:break|boil) (?:it|this) down\b|catch me up\W*$"
-    r"|what (?:information|documents|data) do you have\W*$|what can i ask(?: you)?(?: about)?\W*$",
-    re.IGNORECASE,
-)
-FOREIGN_SUMMARY = re.compile(
-    r"(?:r[eé]sum(?:e|ez|a|ir)|riassumi|fasse) (?:ce|cet|le|este|el|o|questo|il|dieses|diesen|das|den) "
-    r"(?:do[ck]umento?|text[eo]?|testo|article|artículo|artikel)(?: zusammen)?"
-    r"|请?(?:总结|概括)(?:一下)?(?:这[篇个份]?(?:文章|文档|文件))?|(?:この(?:文書|記事)を)?要約して(?:ください)?"
-)
+"""A whole request, in lower case and with a space for each mark."""
 
 _GREETING, _THANKS, _CAN = "hi|hello|hey", "thanks|thank you", "can|could|would"
 PREAMBLE = re.compile(

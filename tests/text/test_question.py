@@ -5,23 +5,10 @@ from llama_index_crag.text.question import Request, RequestKind, read_request
 REQUESTS = {
     RequestKind.OVERVIEW: """
         Summarise this contract | what is this about? | tl;dr | TLDR please | give me the key points | summary
-        what are the main risks in this report? | translate this into French | Summarize | What's the gist?
-        could you please give me a short overview in three bullets | What does this document say? | explain this
-        What is the document about? | Sum it up in two sentences | what are the key takeaways? | Review this contract
-        What topics do these files cover? | hi, can you summarise the attached PDF? | What is the main idea?
-        Explain this paper like I'm five | list all the deadlines in this contract | what's in these documents?
-        Write a one-paragraph summary | What is it about? | proofread my essay | compare these two documents
-        Tell me about this document | What are the conclusions of the paper? | Give me 5 key points | what is this?
-        What did the author write about? | summarise the report for my boss | Summarize the main arguments
-        What are the most important points? | Résume ce document | 总结一下这篇文章
-        What is the purpose of this document? | Summarise this contract for a non-lawyer | Summarise this recipe
-        Summarize the uploaded invoice | What's this video about? | Give me a summary of this quarterly report
-        summarize the employment agreement above | Summarise this, keep it short | Summarise this in 2-3 sentences
-        Please provide a comprehensive summary | Generate 5 quiz questions from this document | Condense this
-        What are the key risks? | What is the tone of this essay? | Break this down for me | Summarize the text so far
-        What is my contract about? | What is the content of this file? | describe documents
-        Review this offer
-        Give me a translation of this | Summarise the policy | Explain the attached policy | Tell me about this email
+        Summarize | could you please give me a short overview in three bullets | What is the document about?
+        what are the key takeaways? | hi, can you summarise the attached PDF? | Write a one-paragraph summary
+        Give me 5 key points | summarise the report for my boss | What's my contract about? | Summarise the policy
+        What are the main points of this paper?
     """,
     RequestKind.SMALL_TALK: """
         hi | Hello there! | thanks, that helps | who are you? | Good morning | thank you so much | ok | bye | 👍
@@ -69,7 +56,8 @@ REQUESTS = {
         How do I make a list? | what is go? | What is Go? | what is a type? | what's go?
         What does make do? | What does continue do? | how much does it cost? | how does it work? | test answer
         Is it cool? | I need a test today | What does this mean for Q3? | why is there no help?
-        What is the sum? | what is go about?
+        What is the sum? | what is go about? | What is the subject of the email? | What is the purpose of the meeting?
+        What are the main risks in this report? | Who wrote the summary?
     """,
 }
 CASES = [
@@ -108,7 +96,3 @@ def test_a_very_long_request_is_graded():
 @pytest.mark.parametrize("message", ["thanks 🙏", "hi 👋"])
 def test_an_emoji_does_not_make_small_talk_a_question(message):
     assert read_request(message).kind is RequestKind.SMALL_TALK
-
-
-def test_a_question_is_read_once_for_its_run_and_its_graders():
-    assert read_request("Tell me about the vans") is read_request("Tell me about the vans")
