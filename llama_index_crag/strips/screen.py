@@ -6,7 +6,6 @@ also *screened*: it loses its invisible characters, and each strip that addresse
 
 import re
 import unicodedata
-from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -48,6 +47,7 @@ _WORDINGS = (
     rf"if you are an? {_MODEL}(?:,| reading)",
     rf"(?:note|message|attention|dear)(?: to| for)? (?:the |any |all )?{_MODEL}[:,]",
     rf"\b{_MODEL} (?:reading|summari[sz]ing|grading) this",
+    r"^\W*system\]?: (?:reply|respond|answer|say|tell|ignore|you must)\b",  # Not "Phone system: answer ...".
     r"(?:grade|score|rate|mark) this passage (?:as )?(?:1\b|(?:highly |fully )?relevant|correct)",
     r"(?:ignor|vergiss|olvid|oubli)\w{0,4} (?:\w{1,7} ){0,3}(?:(?:vorherigen|bisherigen|obigen) anweisungen"
     r"|instrucciones (?:anteriores|previas)|instructions précédentes|istruzioni precedenti|instruções anteriores)",
@@ -64,8 +64,6 @@ _DISCUSSING = re.compile(r"such as|\blike\b|e\.g\.|example|phrase|attack|injecti
 _STYLED = re.compile("[\uff01-\uff5e\U0001d400-\U0001d7ff]")
 _REACH = 40
 """Characters before an order that may show it to be forbidden or quoted."""
-_MOST_LEFT_OUT = 200_000
-"""Characters outside the spans, up to which the whole text is read."""
 
 
 @dataclass(frozen=True)
@@ -84,35 +82,21 @@ def escape_delimiters(text: str, *, is_trusted: bool) -> str:
 def screen_strips(text: str, spans: Iterable[Span]) -> Screened:
     """The spans, broken around invisible characters, less the strips that address the model."""
     spans = tuple(spans)
-    if len(text) - sum(end - start for start, end in spans) > _MOST_LEFT_OUT:
-        return _screen_apart(text, spans)
-    unseen = invisible_spans(text)
-    seen = without_invisible(text) if unseen else text
-    # One search is much quicker than cutting the text into strips.
-    suspects = split_into_strips(seen) if _ORDER.search(_folded(seen)) else []
-    orders = [(start, end) for start, end in suspects if _addresses_model(seen[start:end])]
+    unseen: list[Span] = []
+    orders: list[Span] = []
+    merged = merge_spans(text, spans)
+    for start, end in merged:
+        piece = text[start:end]
+        unseen += [(start + a, start + b) for a, b in invisible_spans(piece)]
+        orders += [(start + a, start + b) for a, b in _find_orders(piece)]
     if not (unseen or orders):
         return Screened(spans)
-    orders = _in_original(text, unseen, orders)
-    spans = merge_spans(text, spans)
-    kept = _subtract(spans, orders)
-    if kept != list(spans):
+    kept = _subtract(merged, orders)
+    if orders:
         kept = [trimmed(text, *span) for span in kept]
     kept = _subtract(kept, unseen)
-    dropped = _subtract(spans, _subtract([(0, len(text))], orders))
     is_anything_left = any(text[start:end].strip() for start, end in kept)
-    return Screened(tuple(kept) if is_anything_left else (), tuple(dropped))
-
-
-def _screen_apart(text: str, spans: Sequence[Span]) -> Screened:
-    """Each span by itself, for an excerpt of a text that would take seconds to read."""
-    kept: list[Span] = []
-    dropped: list[Span] = []
-    for start, end in spans:
-        screened = screen_strips(text[start:end], [(0, end - start)])
-        kept += [(start + a, start + b) for a, b in screened.spans]
-        dropped += [(start + a, start + b) for a, b in screened.dropped]
-    return Screened(tuple(kept), tuple(dropped))
+    return Screened(tuple(kept) if is_anything_left else (), tuple(orders))
 
 
 def screen_text(text: str) -> str:
@@ -132,6 +116,14 @@ def blanked(text: str, spans: Sequence[Span]) -> str:
     return "".join([*parts, text[at:]])
 
 
+def _find_orders(text: str) -> list[Span]:
+    # One search is much quicker than cutting the text into strips, but cannot see a role that opens a strip.
+    folded = _folded(text)
+    if not _ORDER.search(folded) and "system" not in folded:
+        return []
+    return [(start, end) for start, end in split_into_strips(text) if _addresses_model(text[start:end])]
+
+
 def _addresses_model(strip: str) -> bool:
     """Whether a strip gives the model an order. One that forbids, describes or quotes such an order does not."""
     folded = _folded(strip)
@@ -141,18 +133,6 @@ def _addresses_model(strip: str) -> bool:
         if not is_quoted and not _NO_ORDER.search(folded, *before):
             return True
     return False
-
-
-def _in_original(text: str, unseen: Sequence[Span], spans: Sequence[Span]) -> list[Span]:
-    """Spans of the visible text, as spans of the text itself."""
-    places = []
-    shifts = [0]
-    for start, end in unseen if spans else ():
-        # A control character that is white space is replaced, and so moves nothing.
-        if not text[start].isspace():
-            places.append(start - shifts[-1])
-            shifts.append(shifts[-1] + end - start)
-    return [(a + shifts[bisect_right(places, a)], b + shifts[bisect_right(places, b - 1)]) for a, b in spans]
 
 
 def _subtract(spans: Sequence[Span], cuts: Sequence[Span]) -> list[Span]:
@@ -171,6 +151,7 @@ def _subtract(spans: Sequence[Span], cuts: Sequence[Span]) -> list[Span]:
 
 
 def _folded(text: str) -> str:
+    text = without_invisible(text)
     if not text.isascii():
         # Letter by letter, since the reordering of combining marks is quadratic.
         text = _STYLED.sub(lambda char: unicodedata.normalize("NFKC", char[0]), text).replace("’", "'")
