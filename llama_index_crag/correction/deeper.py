@@ -19,8 +19,8 @@ from llama_index_crag.runtime.secrets import describe_error
 from llama_index_crag.sources.keywords import Keywords
 from llama_index_crag.sources.own_index import Candidate, OwnIndex, fuse
 from llama_index_crag.strips import Kept, Refiner, recompose, score_by_overlap
+from llama_index_crag.strips.context import Piece, pieces_of
 from llama_index_crag.strips.passage import merge_spans, spans_of
-from llama_index_crag.strips.pieces import Piece, pieces_of
 from llama_index_crag.strips.refiner import count_tokens
 from llama_index_crag.verdict import Verdict
 

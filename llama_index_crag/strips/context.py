@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise, permutations
 
-from llama_index_crag.strips.passage import COLONS, PLAIN_HEADING, RULER, STEP_NUMBER, Kind, Passage
+from llama_index_crag.strips.passage import COLONS, PLAIN_HEADING, RULER, STEP_NUMBER, Kind, Passage, strips_touched
 from llama_index_crag.text.words import LONGEST_SENTENCE, STOP_WORDS
 
 _MARKUP = r"[\s>*_(\[•\"“-]{0,8}"
@@ -238,6 +238,38 @@ def _parts_prose(passage: Passage, at: int) -> bool:
         return False
     runs_on = above.end - above.start > LONGEST_SENTENCE // 2 and "\n" not in passage.text[above.start : strip.start]
     return runs_on or bool(_ENDS_SENTENCE.search(passage.body(at - 1)))
+
+
+_SHORTEST_PIECE = 500
+"""Characters. Blocks are joined until they have this many."""
+_SURROUNDINGS = 250
+"""Characters on each side of a piece. Each strip that comes within them goes with it."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A run of whole blocks. `with_context` adds the strips around it, and such as its heading or a table's header."""
+
+    strips: range
+    with_context: frozenset[int]
+
+
+def pieces_of(passage: Passage) -> list[Piece]:
+    """The passage in pieces that can be ranked, and understood without the rest."""
+    runs: list[range] = []
+    for block in blocks_of(passage):
+        start, end = passage.extent(runs[-1]) if runs else (0, _SHORTEST_PIECE)
+        if end - start < _SHORTEST_PIECE:
+            runs[-1] = range(runs[-1].start, block.stop)
+        else:
+            runs.append(block)
+    needs = needs_of(passage)
+    pieces = []
+    for run in runs:
+        start, end = passage.extent(run)
+        around = strips_touched(passage, [(start - _SURROUNDINGS, end + _SURROUNDINGS)])
+        pieces.append(Piece(run, frozenset(with_needs(around, needs))))
+    return pieces
 
 
 _SEAM = 100

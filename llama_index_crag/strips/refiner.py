@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -23,8 +23,7 @@ from llama_index_crag.strips.passage import (
     spans_of,
     strips_touched,
 )
-from llama_index_crag.strips.sections import SHORT_PASSAGE, strips_in_doubt
-from llama_index_crag.text.words import Span, content_words
+from llama_index_crag.text.words import Span, content_words, possible_names
 from llama_index_crag.verdict import Verdict
 
 _KEEP = 0.5
@@ -34,6 +33,12 @@ _SURROUNDINGS = 300
 """Characters on each side of a chosen block. Each block that comes within them is kept too."""
 _SHORT_RETRIEVAL = 2000
 """Characters in all passages together, up to which a cut saves too little to be worth its risk."""
+SHORT_PASSAGE = 1000
+"""Characters up to which cutting a passage saves too little to be worth its risk."""
+_SURELY_IRRELEVANT = 0.07
+"""The score that every strip of a block must stay below."""
+_MOST_TIED = 3
+"""A name or number that more blocks than this hold is the subject of the text, and no reference to a place in it."""
 _WELL_MATCHED = 0.6
 """The share of the question's words that a strip of an Incorrect passage must hold."""
 _TELLING = 1 / 3
@@ -105,7 +110,7 @@ class Refiner:
             for i in graded
         }
         around: Mapping[int, set[int]] = {}
-        in_doubt = strips_in_doubt(passages, worth, chosen) if self.unit == "section" else {}
+        in_doubt = _strips_in_doubt(passages, worth, chosen) if self.unit == "section" else {}
         if self.unit != "sentence":
             chosen, around = _as_blocks(passages, chosen, in_doubt)
         for i in graded:
@@ -232,6 +237,37 @@ def _best_strips(passage: Passage, scores: Sequence[float], *, needed: bool) -> 
         if not (is_section and any(scores[j] >= max(scores[i], _KEEP) for j in body)):
             chosen.update(body)
     return chosen
+
+
+def _strips_in_doubt(
+    passages: Sequence[Passage], worth: Mapping[int, Sequence[float]], best: Mapping[int, Collection[int]]
+) -> dict[int, set[int]]:
+    """By passage, the strips that there is no good reason to drop. `best` are those that bear on the question most."""
+    blocks = {(at, block): _labels(passages[at], block) for at in worth for block in blocks_of(passages[at])}
+    openings = [(at, block.start) for at, block in blocks if not set(block).isdisjoint(best[at])]
+    places = [*openings, *((at, i) for at, strips in best.items() for i in strips)]
+    answer = {label for at, i in places for label in _labels(passages[at], [i])}
+    ties = {label for label in answer if sum(label in labels for labels in blocks.values()) <= _MOST_TIED}
+    staying = {at: _sections_of(passages[at], best[at]) for at in worth}
+    for (at, block), labels in blocks.items():
+        is_spared = at == 0 or len(passages[at].text) <= SHORT_PASSAGE
+        if is_spared or max(worth[at][i] for i in block) >= _SURELY_IRRELEVANT or not ties.isdisjoint(labels):
+            staying[at].update(block)
+    return staying
+
+
+def _labels(passage: Passage, strips: Sequence[int]) -> set[str]:
+    """The numbers and names by which one text may refer to another, such as "6.2" or "Notice Period"."""
+    bodies = [passage.body(i) for i in strips]
+    numbers = (word for body in bodies for word in content_words(body) if not word.isalpha())
+    return {*numbers, *(name for body in bodies for name in possible_names(body.partition(" ")[2]))}
+
+
+def _sections_of(passage: Passage, strips: Collection[int]) -> set[int]:
+    """The whole section, with its subsections, under the nearest heading of each strip."""
+    headings = [i for i, strip in enumerate(passage.layout) if strip.kind is Kind.HEADING]
+    nearest = {max((heading for heading in headings if heading <= i), default=-1) for i in strips} - {-1}
+    return {i for heading in nearest for i in (heading, *introduced_by(passage, heading))}
 
 
 def _as_blocks(

@@ -5,8 +5,8 @@ import pytest
 from llama_index_crag import CorrectivePostprocessor, Refiner, Verdict
 from llama_index_crag.graders import LocalGrader
 from llama_index_crag.strips import GAP, Passage, recompose
-from llama_index_crag.strips.pieces import pieces_of
-from llama_index_crag.strips.sections import SHORT_PASSAGE
+from llama_index_crag.strips.context import pieces_of
+from llama_index_crag.strips.refiner import SHORT_PASSAGE
 from tests.support.nodes import nodes
 from tests.support.parts import FixedSource, WordGrader, texts
 
