@@ -1,7 +1,4 @@
-"""Reading cases from JSON, CSV and xlsx files as people save them, and writing them as JSON Lines.
-
-A file is first cut into rows that know their place in it. Each row is then checked and made a `Case`.
-"""
+"""Reading cases from JSON, CSV and xlsx files as people save them, and writing them as JSON Lines."""
 
 import csv
 import io
@@ -11,12 +8,12 @@ import re
 import unicodedata
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime, time
-from itertools import chain, islice, product
+from itertools import product
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from llama_index.core.base.base_retriever import BaseRetriever
 from pydantic import TypeAdapter, ValidationError
@@ -26,247 +23,18 @@ from llama_index_crag.runtime.files import replacing
 from llama_index_crag.text.formats import UnreadableError, csv_remedy, decode, tidy
 from llama_index_crag.tuning.cases import FORMAT, Case, CasePassage
 
-T = TypeVar("T")
 CaseSource = str | os.PathLike[str] | Iterable[Case | Mapping[str, Any]]
-
-
-class CaseError(CragError, ValueError):
-    """Cases cannot be read. The message names the file and the line, and says what to change."""
-
-
-def read_cases(source: CaseSource, *, retriever: BaseRetriever | None = None) -> list[Case]:
-    """Read labelled cases from a file, or from dicts.
-
-    A case needs `question` and `answerable`, and its `passages` unless a retriever finds them. The manual's page on
-    formats lists the other columns and keys.
-
-    Args:
-        source: The path of a JSON Lines, JSON, CSV, TSV or xlsx file, or an iterable of dicts and `Case` objects.
-        retriever: A retriever that finds the passages of each case that states none.
-
-    Raises:
-        CaseError: If the file or one of its rows cannot be read. The message names the file and the line.
-    """
-    if isinstance(source, Mapping):
-        raise TypeError("Cases are a path or a list of dicts; got a single dict.")
-    if isinstance(source, str | os.PathLike):
-        file = str(Path(source).expanduser().absolute())
-        rows = list(_rows_of(Path(source)))
-        if not rows:
-            raise CaseError(f"{os.fspath(source)} holds no cases.")
-    else:
-        file = ""
-        rows = [_Row(f"case {number}", item) for number, item in enumerate(source, 1)]
-    # Every row is checked before the first retrieval, which may cost money.
-    cases = [_case_of(row, default_id=str(number), file=file) for number, row in enumerate(rows, 1)]
-    for place, row in enumerate(rows):
-        if isinstance(row.value, Case) or "passages" in row.fields:
-            continue
-        if retriever is None:
-            raise row.error("there is no passage. Add one, or retrieve from your documents with --folder or retriever=")
-        found = retriever.retrieve(cases[place].question)
-        cases[place] = replace(cases[place], passages=tuple(map(CasePassage.of, found)), retrieved=True)
-    return cases
-
-
-def write_cases(cases: Iterable[Case], path: str | os.PathLike[str]) -> None:
-    """Save cases as JSON Lines with their passages, so that later runs need to retrieve nothing.
-
-    Args:
-        cases: The cases to save.
-        path: The file to write. It is replaced whole or not at all. A new file can be read only by its owner, and an
-            existing one keeps its permissions.
-    """
-    write_lines((case.to_dict() for case in cases), path)
-
-
-def write_lines(objects: Iterable[Mapping[str, Any]], path: str | os.PathLike[str]) -> None:
-    """Write private JSON Lines, because they quote questions and passages, as a log with text does."""
-    with replacing(Path(path), new_mode=0o600) as file:
-        file.writelines(json.dumps(item, ensure_ascii=False) + "\n" for item in objects)
-
-
-@dataclass(frozen=True)
-class _Row:
-    """A case as it was given, and the words for where it stands."""
-
-    place: str
-    value: Any
-
-    @property
-    def fields(self) -> dict[str, Any]:
-        return {_key_of(name): value for name, value in self.value.items() if value is not None}
-
-    def error(self, problem: str) -> CaseError:
-        return CaseError(f"{self.place}: {problem}.")
-
-    def validate(self, adapter: TypeAdapter[T], given: Mapping[str, Any], within: str = "") -> T:
-        try:
-            return adapter.validate_python(given)
-        except ValidationError as error:
-            first = error.errors()[0]
-            raise self.error(f"{first['loc'][0]}{within}: {first['msg']}; got {_quoted(first['input'])}") from None
-
-
-# From a file to its rows.
-
-_JSON = re.compile(r'\s*(\{\s*["}]|\[\s*[{\]])')
-_GAP = re.compile(r"[\s,\ufeff\x1a]*")
-
-
-def _rows_of(path: Path) -> Iterator[_Row]:
-    name = str(path)
-    try:
-        data = path.expanduser().read_bytes()
-    except OSError as error:
-        raise CaseError(f"Cannot read the cases in {name}: {error.strerror}.") from error
-    if data.startswith(b"PK\x03\x04"):
-        return _workbook_rows(name, data)
-    if data.startswith(b"\xd0\xcf\x11\xe0"):
-        raise CaseError(f"{name} is an old or password-protected workbook. Save it as plain xlsx, or as CSV.")
-    try:
-        text = _text_of(data)
-    except UnreadableError as error:
-        raise CaseError(f"Cannot read the cases in {name}: {error}.") from error
-    if not text.strip():
-        return iter(())
-    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or _JSON.match(text)
-    return _json_rows(name, text) if is_json else _delimited_rows(name, text)
-
-
-def _text_of(data: bytes) -> str:
-    # JSON is not tidied as other text is, because evidence is marked by character offsets.
-    with suppress(UnicodeDecodeError):
-        text = data.decode(json.detect_encoding(data))
-        if _JSON.match(text):
-            return text
-    return decode(data)
-
+_Row = tuple[str, Any]
+"""Where something stands, in words for an error, and what stands there."""
 
 _HEADER_ROWS = 50
-"""The header is looked for in this many rows."""
+_NO_HEADER = f"none of the first {_HEADER_ROWS} rows is a header with the columns question and answerable. Add one."
+_JSON = re.compile(r'\s*(\{\s*["}]|\[\s*[{\]])')
+_GAP = re.compile(r"[\s,\ufeff\x1a]*")
 _PASSAGE = re.compile(r"passages?_?\d{0,3}")
-
-
-def _is_header(cells: Sequence[str]) -> bool:
-    return {"question", "answerable"} <= set(map(_key_of, cells))
-
-
-def _no_header(name: str) -> CaseError:
-    return CaseError(
-        f"{name}: none of the first {_HEADER_ROWS} rows is a header with the columns question and answerable. "
-        "Add one; the columns answer and passage are optional."
-    )
-
-
-def _table_rows(lines: Iterable[tuple[str, Sequence[str]]]) -> Iterator[_Row]:
-    """`lines` are places and cells. Titles above the header, blank rows and repeats of the header are passed over."""
-    names: list[str] = []
-    for place, raw in lines:
-        cells = [cell.strip() for cell in raw]
-        if _is_header(cells):
-            names = cells
-            keys = [key for key in map(_key_of, names) if key and not _PASSAGE.fullmatch(key)]
-            if len(set(keys)) < len(keys):
-                raise CaseError(f"{place}: two columns have the same name. Rename or remove one.")
-        elif names and any(cells):
-            if any(cells[len(names) :]):
-                raise CaseError(f"{place}: there are more cells than columns. Put quotes around text with a separator.")
-            yield _Row(place, _fields(names, cells))
-
-
-def _fields(names: Sequence[str], cells: Sequence[str]) -> dict[str, object]:
-    filled = [(name, cell) for name, cell in zip(names, cells, strict=False) if name and cell]
-    fields: dict[str, object] = {name: cell for name, cell in filled if not _PASSAGE.fullmatch(_key_of(name))}
-    if passages := [cell for name, cell in filled if _PASSAGE.fullmatch(_key_of(name))]:
-        fields["passages"] = passages
-    return fields
-
-
-def _delimited_rows(name: str, text: str) -> Iterator[_Row]:
-    lines = io.StringIO(text).readlines()
-    opening = text[:6].lstrip('"').lower()
-    declared = opening[4:5] if opening.startswith("sep=") else ""  # Excel's first line may name the separator.
-    filled = [number for number, line in enumerate(lines) if line.strip(" \t\n,;")]
-    for start, separator in product(filled[:_HEADER_ROWS], declared.strip('\n"') + ",;\t|"):
-        with suppress(csv.Error):
-            if _is_header(next(csv.reader([lines[start]], delimiter=separator, skipinitialspace=True))):
-                return _table_rows(_csv_lines(name, lines, start, separator))
-    raise _no_header(name)
-
-
-def _csv_lines(name: str, lines: list[str], start: int, separator: str) -> Iterator[tuple[str, list[str]]]:
-    # Strict, because a quote that is never closed would otherwise swallow the rows after it.
-    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
-    place = f"{name}, line {start + 1}"
-    try:
-        for cells in reader:
-            yield place, cells
-            place = f"{name}, line {start + reader.line_num + 1}"
-    except csv.Error as error:
-        raise CaseError(f"{place}: the row cannot be read ({error}). To mend it, {csv_remedy(error)}.") from error
-
-
-def _json_rows(name: str, text: str) -> Iterator[_Row]:
-    """Each value in the file is a case, an array of cases or `{"cases": [...]}`."""
-    decoder = json.JSONDecoder()
-    end = 0
-    line = 1
-    while (gap := _GAP.match(text, end)) and gap.end() < len(text):
-        line += gap[0].count("\n")
-        try:
-            value, end = decoder.raw_decode(text, gap.end())
-        except (ValueError, RecursionError) as error:
-            raise CaseError(f"{name}, line {line}: what starts here is not valid JSON ({error}).") from error
-        if isinstance(value, dict) and "question" not in value:
-            value = value.get("cases", value)
-        if isinstance(value, list):
-            yield from (_Row(f"{name}, case {number}", item) for number, item in enumerate(value, 1))
-        else:
-            yield _Row(f"{name}, line {line}", value)
-        line += text.count("\n", gap.end(), end)
-
-
-def _workbook_rows(name: str, data: bytes) -> Iterator[_Row]:
-    openpyxl = import_extra("openpyxl", "cli")
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions that it drops
-            with closing(openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)) as book:
-                for sheet in book.worksheets:
-                    lines = _sheet_lines(name, sheet)
-                    top = list(islice(lines, _HEADER_ROWS))
-                    if sheet.sheet_state == "visible" and any(_is_header(cells) for _, cells in top):
-                        return iter(list(_table_rows(chain(top, lines))))
-    except CaseError:
-        raise
-    except Exception as error:
-        raise CaseError(f"{name} is not a readable xlsx workbook ({error}). Save it as xlsx or CSV.") from error
-    raise _no_header(name)
-
-
-def _sheet_lines(name: str, sheet: Any) -> Iterator[tuple[str, list[str]]]:
-    sheet.reset_dimensions()  # Some programs state a wrong size, which would cut rows off.
-    width = 0
-    for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
-        cells = [*map(_cell_text, values)]
-        # A note beside the table cannot be a split cell, as it could in CSV.
-        width = len(cells) if _is_header(cells) else width
-        yield f"{name}, sheet {sheet.title}, row {number}", cells[: width or None]
-
-
-def _cell_text(value: object) -> str:
-    if isinstance(value, float):
-        return f"{value:.15g}"
-    if isinstance(value, datetime) and value.time() == time():
-        return value.date().isoformat()
-    return "" if value is None else tidy(str(value).replace("_x000D_", ""))
-
-
-# From a row to a case.
-
 _ALIASES = {"questions": "question", "answer": "answers", "passage": "passages", "labeled_by": "labelled_by"}
 _KEYS = {"id", "question", "answerable", "passages", "answers", "web", "recorded", "metadata", "labelled_by", "sample"}
+_PASSAGE_KEYS = ("title", "text", "evidence", "metadata", "shown_to_llm")
 _YES = (
     "true t yes y answerable ✓ ✔ ✅ ☑ wahr ja j vrai oui verdadero sí si vero sì verdadeiro sim waar sant sann sand "
     "tosi kyllä prawda tak pravda igaz igen doğru evet da истина да так αληθές ναι はい 是 예 네 نعم"
@@ -278,60 +46,238 @@ _NO = (
 )
 _WORDS = {word.casefold(): value for words, value in ((_YES, True), (_NO, False)) for word in words.split()}
 _NUMBER = re.compile(r"([01])([.,]0+)?")
-_PASSAGE_KEYS = ("title", "text", "evidence", "metadata", "shown_to_llm")
-_CASE_JSON = TypeAdapter(Case)
-_PASSAGE_JSON = TypeAdapter(CasePassage)
+_CASE_FIELDS = TypeAdapter(Case)
+_PASSAGE_FIELDS = TypeAdapter(CasePassage)
 
 
-def _case_of(row: _Row, default_id: str, file: str) -> Case:
-    """Unknown fields become metadata."""
-    if isinstance(row.value, Case):
-        return row.value
-    if not isinstance(row.value, Mapping):
-        raise row.error(f"a case is an object with question and answerable; got {_quoted(row.value)}")
-    fields = row.fields
-    others = {str(name): value for name, value in row.value.items() if _key_of(name) not in _KEYS}
+class CaseError(CragError, ValueError):
+    """Cases cannot be read. The message names the file and the line, and says what to change."""
+
+
+def read_cases(source: CaseSource, *, retriever: BaseRetriever | None = None) -> list[Case]:
+    """Read labelled cases, in the layouts that the manual's page on formats lists. A bad row raises `CaseError`.
+
+    Args:
+        source: The path of a JSON Lines, JSON, CSV, TSV or xlsx file, or an iterable of dicts and `Case` objects.
+        retriever: A retriever that finds the passages of each case that states none.
+    """
+    if isinstance(source, str | os.PathLike):
+        file = str(Path(source).expanduser().absolute())
+        rows = list(_file_rows(Path(source)))
+        if not rows:
+            raise CaseError(f"{source} holds no cases.")
+    else:
+        file = ""
+        rows = [(f"case {number}", item) for number, item in enumerate(source, 1)]
+    cases = []
+    for number, (place, row) in enumerate(rows, 1):
+        try:
+            cases.append(row if isinstance(row, Case) else _case_of(row, str(number), file, retriever is not None))
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise CaseError(f"{place}: {first['loc'][0]}: {first['msg']}; got {first['input']!r:.50}.") from None
+        except ValueError as error:
+            raise CaseError(f"{place}: {error}.") from None
+    # Retrieval may cost money, so it waits until every row is checked.
+    for at, case in enumerate(cases):
+        if retriever is not None and case.retrieved and not case.passages:
+            cases[at] = replace(case, passages=tuple(map(CasePassage.of, retriever.retrieve(case.question))))
+    return cases
+
+
+def write_cases(cases: Iterable[Case], path: str | os.PathLike[str]) -> None:
+    """Save cases with their passages as JSON Lines. A new file can be read only by its owner."""
+    write_lines((case.to_dict() for case in cases), path)
+
+
+def write_lines(objects: Iterable[Mapping[str, Any]], path: str | os.PathLike[str]) -> None:
+    with replacing(Path(path), new_mode=0o600) as file:
+        file.writelines(json.dumps(item, ensure_ascii=False) + "\n" for item in objects)
+
+
+def _file_rows(path: Path) -> Iterable[_Row]:
+    try:
+        data = path.expanduser().read_bytes()
+        if data.startswith(b"PK\x03\x04"):
+            return _table_rows(_workbook_cells(path, data))
+        text = _text_of(data)
+    except (OSError, UnreadableError) as error:
+        raise CaseError(f"Cannot read the cases in {path}: {error}.") from error
+    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or _JSON.match(text):
+        return _json_rows(path, text)
+    return _table_rows(_csv_cells(path, text))
+
+
+def _text_of(data: bytes) -> str:
+    # JSON is not tidied as other text is, because evidence is marked by character offsets.
+    with suppress(UnicodeDecodeError):
+        text = data.decode(json.detect_encoding(data))
+        if _JSON.match(text):
+            return text
+    return decode(data)
+
+
+def _json_rows(path: Path, text: str) -> Iterator[_Row]:
+    """Each value in the file is a case, an array of cases or `{"cases": [...]}`."""
+    decoder = json.JSONDecoder()
+    end = 0
+    line = 1
+    while (gap := _GAP.match(text, end)) and gap.end() < len(text):
+        line += gap[0].count("\n")
+        try:
+            value, end = decoder.raw_decode(text, gap.end())
+        except ValueError as error:
+            raise CaseError(f"{path}, line {line}: what starts here is not valid JSON ({error}).") from error
+        if isinstance(value, dict) and "question" not in value:
+            value = value.get("cases", value)
+        if isinstance(value, list):
+            yield from ((f"{path}, case {number}", item) for number, item in enumerate(value, 1))
+        else:
+            yield f"{path}, line {line}", value
+        line += text.count("\n", gap.end(), end)
+
+
+def _csv_cells(path: Path, text: str) -> Iterator[_Row]:
+    """The cells of each row, from the header on."""
+    lines = io.StringIO(text).readlines()
+    opening = text[:6].lstrip('"').lower()
+    declared = opening[4:5].strip('\n"') if opening.startswith("sep=") else ""  # Excel may name the separator.
+    filled = [number for number, line in enumerate(lines) if line.strip(" \t\n,;")]
+    for start, separator in product(filled[:_HEADER_ROWS], declared + ",;\t|"):
+        header = next(csv.reader([lines[start][: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True))
+        if _is_header(header):
+            break
+    else:
+        raise CaseError(f"{path}: {_NO_HEADER}")
+    label_column = [_key_of(name) for name in header].index("answerable")
+    # Strict, because a quote that is never closed would otherwise swallow the rows after it.
+    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
+    first = start
+    try:
+        for cells in reader:
+            end = start + reader.line_num
+            if _reads_as_several_rows(lines[first:end], separator, label_column):
+                raise CaseError(
+                    f"{path}, line {first + 1}: a quote opens here and closes on line {end}, which joins several rows. "
+                    "Remove the stray quotes, or double them inside a quoted cell. If it is one cell, save as xlsx."
+                )
+            yield f"{path}, line {first + 1}", cells
+            first = end
+    except csv.Error as error:
+        problem = f"the row cannot be read ({error}). To mend it, {csv_remedy(error)}"
+        raise CaseError(f"{path}, line {first + 1}: {problem}.") from error
+
+
+def _reads_as_several_rows(lines: Sequence[str], separator: str, label_column: int) -> bool:
+    """Whether most lines of one row have a label of their own, as when two stray quotes enclose other rows."""
+    filled = [line for line in lines if line.strip(separator + " \n")]
+    labels = []
+    for line in filled:
+        for cells in (line.replace('"', "").split(separator), next(csv.reader([line], delimiter=separator))):
+            cell = cells[label_column] if len(cells) > max(label_column, 1) else ""
+            if _yes_or_no(cell) is not None or _key_of(cell) == "answerable":
+                labels.append(cell)
+                break
+    # In prose such as "Well, no, it is not", a space follows the comma. That counts only if the row's label has one.
+    alike = [label for label in labels if labels[0].startswith(" ") or not label.startswith(" ")]
+    return len(alike) > max(len(filled) / 2, 1)
+
+
+def _workbook_cells(path: Path, data: bytes) -> list[_Row]:
+    """The cells of each row, from the header on, in the first visible sheet that has one."""
+    openpyxl = import_extra("openpyxl", "cli")
+    sheets = {}
+    try:
+        with warnings.catch_warnings(action="ignore"):  # It warns of the styles and extensions that it drops.
+            for sheet in openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True).worksheets:
+                sheet.reset_dimensions()  # Some programs state a wrong size, which would cut rows off.
+                if sheet.sheet_state == "visible":
+                    sheets[sheet.title] = [list(map(_cell_text, values)) for values in sheet.values]
+    except Exception as error:
+        raise CaseError(f"{path} is not a readable xlsx workbook ({error}). Save it as xlsx or CSV.") from error
+    for title, rows in sheets.items():
+        for start, header in enumerate(rows[:_HEADER_ROWS]):
+            if _is_header(header):
+                # A note beside the table cannot be a split cell, as it could in CSV.
+                numbered = enumerate(rows[start:], start + 1)
+                return [(f"{path}, sheet {title}, row {number}", cells[: len(header)]) for number, cells in numbered]
+    raise CaseError(f"{path}: {_NO_HEADER}")
+
+
+def _cell_text(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.15g}"
+    if isinstance(value, datetime) and value.time() == time():
+        return value.date().isoformat()
+    return "" if value is None else tidy(str(value).replace("_x000D_", ""))
+
+
+def _is_header(cells: Sequence[str]) -> bool:
+    return {"question", "answerable"} <= set(map(_key_of, cells))
+
+
+def _table_rows(lines: Iterable[_Row]) -> Iterator[_Row]:
+    """The fields of each row under the header, with all its passages in one list."""
+    (place, names), *rows = [(place, [cell.strip() for cell in cells]) for place, cells in lines]
+    keys = [key for key in map(_key_of, names) if key and not _PASSAGE.fullmatch(key)]
+    if len(set(keys)) < len(keys):
+        raise CaseError(f"{place}: two columns have the same name. Rename or remove one.")
+    for place, cells in rows:
+        if any(cells[len(names) :]):
+            raise CaseError(f"{place}: there are more cells than columns. Put quotes around text with a separator.")
+        fields: dict[str, Any] = {}
+        for name, cell in zip(names, cells, strict=False):
+            if cell and _PASSAGE.fullmatch(_key_of(name)):
+                fields.setdefault("passages", []).append(cell)
+            elif cell and name:
+                fields[name] = cell
+        if any(cells) and cells != names:
+            yield place, fields
+
+
+def _case_of(row: Any, default_id: str, file: str, can_retrieve: bool) -> Case:
+    """Unknown fields become metadata. A case that states no passages is marked as `retrieved`, and has none yet."""
+    if not isinstance(row, Mapping):
+        raise ValueError(f"a case is an object with question and answerable; got {row!r:.50}")
+    fields = {_key_of(name): value for name, value in row.items() if value is not None}
+    others = {str(name): value for name, value in row.items() if _key_of(name) not in _KEYS}
     # In a table, "format" is a column of the user's own, and its cells are text.
     if isinstance(others.get("format"), int) and others.pop("format") != FORMAT:
-        raise row.error(f"the case has format {fields['format']}, not {FORMAT}. Upgrade llama-index-crag")
+        raise ValueError(f"the case has format {fields['format']}, not {FORMAT}. Upgrade llama-index-crag")
     if "answerable" not in fields and {"format", "time", "verdict"} <= fields.keys():
-        raise row.error("this is a log of queries, which has no labels. Make cases of it: crag label LOG --out CASES")
+        raise ValueError("this is a log of queries, which has no labels. Make cases of it: crag label LOG --out CASES")
     if not str(fields.get("question", "")).strip():
-        raise row.error("the question is blank. Fill it in, or remove the row")
+        raise ValueError("the question is blank. Fill it in, or remove the row")
     label = fields.get("answerable", "")
     if _yes_or_no(label) is None:
-        raise row.error(f"answerable is {'blank' if label == '' else _quoted(label)}. Write yes or no")
+        raise ValueError(f"answerable is {'blank' if label == '' else repr(label)[:50]}. Write yes or no")
+    if "passages" not in fields and not can_retrieve:
+        raise ValueError("there is no passage. Add one, or retrieve from your documents with --folder or retriever=")
     answers = [str(each) if isinstance(each, int | float) else each for each in _as_list(fields.get("answers", ()))]
+    title = str(fields.get("title", ""))
     given = {
         "id": str(fields.get("id", default_id)),
         "question": fields["question"],
         "answerable": _yes_or_no(label),
-        "passages": _passages_of(row, fields.get("passages", ()), title=str(fields.get("title", ""))),
+        "passages": [_passage_of(item, title) for item in _as_list(fields.get("passages", ()))],
         "answers": [answer for answer in answers if str(answer).strip()],
-        "web": _passages_of(row, fields["web"], title="") if "web" in fields else None,
+        "web": [_passage_of(item, "") for item in _as_list(fields["web"])] if "web" in fields else None,
         **{key: fields[key] for key in ("recorded", "metadata") if fields.get(key)},
         **{key: str(fields[key]).strip().lower() for key in ("labelled_by", "sample") if fields.get(key)},
     }
-    case = row.validate(_CASE_JSON, given)
-    return replace(case, metadata={**others, **case.metadata}, file=file)
+    case = _CASE_FIELDS.validate_python(given)
+    return replace(case, metadata={**others, **case.metadata}, file=file, retrieved="passages" not in fields)
 
 
-def _passages_of(row: _Row, value: Any, title: str) -> list[CasePassage]:
-    return [
-        CasePassage(title, item) if isinstance(item, str) else _passage_of(row, item, number)
-        for number, item in enumerate(_as_list(value), 1)
-    ]
-
-
-def _passage_of(row: _Row, item: Any, number: int) -> CasePassage:
+def _passage_of(item: Any, title: str) -> CasePassage:
+    if isinstance(item, str):
+        return CasePassage(title, item)
     if not isinstance(item, Mapping) or not isinstance(item.get("text"), str):
-        raise row.error(f'passage {number} has no "text"')
+        raise ValueError('a passage has no "text"')
     given = {key: item[key] for key in _PASSAGE_KEYS if item.get(key)}
-    given["title"] = str(given.get("title", ""))
-    given["shown_to_llm"] = [str(key) for key in _as_list(given.get("shown_to_llm", ()))]
-    passage = row.validate(_PASSAGE_JSON, given, within=f" of passage {number}")
+    passage = _PASSAGE_FIELDS.validate_python(given | {"title": str(given.get("title", ""))})
     if not all(0 <= start <= end <= len(passage.text) for start, end in passage.evidence):
-        raise row.error(f"evidence of passage {number} is a list of [start, end] within its text")
+        raise ValueError("evidence is a list of [start, end] within its passage's text")
     others = {key: value for key, value in item.items() if key not in _PASSAGE_KEYS and value not in (None, "")}
     return replace(passage, metadata={**others, **passage.metadata})
 
@@ -347,13 +293,7 @@ def _key_of(name: object) -> str:
 
 
 def _yes_or_no(value: object) -> bool | None:
-    """Yes or no in many languages. It is None for a blank, and for anything that is not clearly one or the other."""
     word = unicodedata.normalize("NFKC", str(value)).casefold().strip().strip("'=().\ufe0f")
     if number := _NUMBER.fullmatch(word):
         return number[1] == "1"
     return _WORDS.get(word)
-
-
-def _quoted(value: object) -> str:
-    text = repr(value)
-    return text if len(text) <= 50 else text[:50] + "…"

@@ -1,6 +1,6 @@
 """A case: a labelled question, with the passages that the label is about."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
@@ -18,15 +18,12 @@ class CasePassage:
     """One passage of a `Case`.
 
     Attributes:
-        title: The passage's title, or "".
+        title: Its title, or "".
         text: Its whole text.
-        evidence: The `[start, end)` character offsets of the parts of `text` that support the answer. `evaluate` uses
-            them to measure what trimming loses.
+        evidence: The `[start, end)` offsets in `text` of what supports the answer, which trimming should keep.
         metadata: The node's other metadata, including any `url`.
-        shown_to_llm: The keys of `metadata` that the generator and the graders see, besides `url`. The other keys are
-            hidden from them.
-        kept: The offsets of the parts that a logged correction passed on. They guide a person who labels, and are never
-            saved.
+        shown_to_llm: The keys of `metadata` that the generator and the graders see, besides `url`.
+        kept: The offsets of what a logged correction passed on, to guide a person who labels. They are not saved.
     """
 
     title: str = ""
@@ -48,9 +45,8 @@ class CasePassage:
         """Return a new node with this passage's text and metadata, and with the given id."""
         metadata = ({"title": self.title} if self.title else {}) | dict(self.metadata)
         hidden = [key for key in metadata if key not in ("title", "url", *self.shown_to_llm)]
-        return NodeWithScore(
-            node=TextNode(id_=id_, text=self.text, metadata=metadata, excluded_llm_metadata_keys=hidden)
-        )
+        node = TextNode(id_=id_, text=self.text, metadata=metadata, excluded_llm_metadata_keys=hidden)
+        return NodeWithScore(node=node)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the passage as a file of cases holds it."""
@@ -72,17 +68,14 @@ class Case:
         question: The question as a user would ask it.
         answerable: Whether `passages` answer the question. It does not matter whether other documents would.
         passages: What was retrieved, in order.
-        answers: Accepted short answers. `evaluate` needs them to score a generator or a fallback.
-        web: Recorded search results, which stand in for the fallback in an evaluation. None means that none were
-            recorded.
+        answers: Accepted short answers, by which `evaluate` scores a generator or a fallback.
+        web: Recorded search results, if any, which stand in for the fallback in an evaluation.
         recorded: For each LLM's name, whether that LLM found the answer in these passages.
-        metadata: Anything else about the case. `evaluate` groups cases by these values to find blind spots.
-        labelled_by: `"model"`, `"user"`, or "" if that is not stated. Calibrations and evaluations say when labels are
-            a model's.
-        sample: `"random"` for a case that was drawn at random. `"review"` for one that was picked, such as a borderline
-            one, which no bound of a calibration may rest on.
-        file: The absolute path of the file that `read_cases` found it in, or "". A calibration records that.
-        retrieved: Whether `read_cases` got the passages from a retriever. Neither this nor `file` is saved with it.
+        metadata: Anything else. `evaluate` groups cases by these values to find blind spots.
+        labelled_by: `"model"`, `"user"`, or "" if that is not stated.
+        sample: `"random"`, or `"review"` for a case that was picked, on which no bound of a calibration may rest.
+        file: The absolute path of the file that `read_cases` found it in, or "". It is not saved.
+        retrieved: Whether `read_cases` got the passages from a retriever. It is not saved.
     """
 
     id: str
@@ -100,11 +93,11 @@ class Case:
 
     def nodes(self) -> list[NodeWithScore]:
         """Return new nodes for `passages`, with the ids "0", "1" and so on."""
-        return _nodes(self.passages, "")
+        return [passage.node(str(number)) for number, passage in enumerate(self.passages)]
 
     def web_nodes(self) -> list[NodeWithScore]:
         """Return new nodes for the recorded search results, with the ids "web-0", "web-1" and so on."""
-        return _nodes(self.web or (), "web-")
+        return [passage.node(f"web-{number}") for number, passage in enumerate(self.web or ())]
 
     def to_dict(self) -> dict[str, Any]:
         """Return the case as one line of a JSON Lines file holds it. `read_cases` takes such dicts."""
@@ -124,7 +117,3 @@ class Case:
             "passages": [passage.to_dict() for passage in self.passages],
             **({} if self.web is None else {"web": [passage.to_dict() for passage in self.web]}),
         }
-
-
-def _nodes(passages: Sequence[CasePassage], prefix: str) -> list[NodeWithScore]:
-    return [passage.node(f"{prefix}{number}") for number, passage in enumerate(passages)]
