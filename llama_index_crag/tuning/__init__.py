@@ -7,8 +7,7 @@ that you can tolerate, and `evaluate` and `compare` measure the result.
 
 from llama_index_crag.tuning.calibration import calibrate
 from llama_index_crag.tuning.calibration_file import Calibration, load_calibration
-from llama_index_crag.tuning.case_files import CaseError, read_cases, write_cases
-from llama_index_crag.tuning.cases import Case, CasePassage
+from llama_index_crag.tuning.cases import Case, CaseError, CasePassage, read_cases, write_cases
 from llama_index_crag.tuning.evaluation import Comparison, Evaluation, compare, evaluate
 from llama_index_crag.tuning.generation import agenerate_cases, generate_cases
 from llama_index_crag.tuning.labels import export_pairs, reviewed_case

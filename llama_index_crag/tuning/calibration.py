@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,7 @@ from llama_index_crag.runtime.options import checked
 from llama_index_crag.text.clean import clean_question
 from llama_index_crag.text.question import read_request
 from llama_index_crag.tuning.calibration_file import Calibration, CaseOrigin, Fit, FitEvidence, uncalibrated, with_band
-from llama_index_crag.tuning.case_files import CaseSource, read_cases
-from llama_index_crag.tuning.cases import Case
+from llama_index_crag.tuning.cases import Case, CaseSource, read_cases
 from llama_index_crag.tuning.identity import Identity
 from llama_index_crag.tuning.labels import warn_of_own_labels
 from llama_index_crag.tuning.thresholds import (
@@ -47,8 +47,7 @@ _SET_ASIDE = 0.35
 _ROUNDS = 60
 _SLOPES = (0.02, 5.0)
 _FOLDS = 5
-_PULL = 3.0
-"""How firmly a refit holds on to the starting weights, which count for about this many cases."""
+_PULL = 3.0  # In a refit, the starting weights count for about this many cases.
 _LEAST_GAIN = 0.01
 
 
@@ -68,37 +67,26 @@ def calibrate(
 ) -> Calibration:
     """Choose thresholds for a grader so that its error rates on new cases keep within your bounds.
 
-    All the bounds that you give hold together, with 95% confidence. Each is a share above 0 and below 1, and None sets
-    no bound. Without any, the most accurate Correct threshold is chosen. The scores are also rescaled into confidences,
-    which changes no verdict. Use the result's `grader`, and print its `summary()`. The tuning guide says what the
-    bounds cover, and how many cases they need.
+    The bounds are shares between 0 and 1, and hold together with 95% confidence. Without any, the most accurate Correct
+    threshold is chosen. Use the result's `grader`, and print its `summary()`.
 
     Args:
-        cases: Anything that `read_cases` takes. At least 10 must have `sample="random"`, and only those count for the
-            bounds.
+        cases: Anything that `read_cases` takes. At least 10 must have `sample="random"`, and only those prove bounds.
         grader: The grader to calibrate, which is left unchanged. None is `LocalGrader()`.
         max_false_correct: The highest share of unanswerable cases that may be graded Correct.
         max_discarded: The highest share of answerable cases that may be graded Incorrect.
         max_escalated: The highest share of cases that a `CascadeGrader` may send to its second grader. This replaces
-            the cascade's `unsure` band, so a set that scores below the new band is discarded without a second opinion.
+            its `unsure` band, so a set that scores below the new band is discarded without a second opinion.
         min_precision: The lowest share of answerable cases among those that are graded Correct.
         retriever: A retriever that finds the passages of cases which have none.
-        folder: The folder that the passages were retrieved from. It is only recorded, beside the file of cases, for the
-            command that renews a lapsed calibration.
-        keep: A SQLite file in which to keep the grades, so that trying other bounds needs no new grading. None keeps
-            nothing.
+        folder: The folder that it searches, which is only recorded for the command that renews a lapsed calibration.
+        keep: A SQLite file in which to keep the grades, so that trying other bounds needs no new grading.
         show_progress: Whether to show a progress bar.
 
     Raises:
-        CalibrationError: If there are too few cases, or a bound is out of reach. The message says how many cases are
-            needed, or which bound can be shown.
+        CalibrationError: If there are too few cases, or a bound is out of reach.
     """
-    targets = Targets(
-        max_false_correct=max_false_correct,
-        max_discarded=max_discarded,
-        max_escalated=max_escalated,
-        min_precision=min_precision,
-    )
+    targets = Targets(max_false_correct, max_discarded, max_escalated, min_precision)
     base = LocalGrader() if grader is None else uncalibrated(grader)
     inner = uncached(base)
     if max_escalated is not None and not isinstance(inner, CascadeGrader):
@@ -120,10 +108,9 @@ def calibrate(
         rows = grade(base, drawn)
         before = _score_cases(drawn, rows, scoring)
         if isinstance(inner, LocalGrader) and aside.any():
-            places = np.flatnonzero(aside)
-            labels = [drawn[i].answerable for i in places] + [case.answerable for case in review]
+            labels = [case.answerable for case in (*compress(drawn, aside), *review)]
             start = replace(inner.weights, scale=base.thresholds)
-            weights = _refit_weights(start, [rows[i] for i in places] + grade(base, review), labels)
+            weights = _refit_weights(start, [*compress(rows, aside), *grade(base, review)], labels)
             scoring = Scoring(base.thresholds, weights)
         seen = _score_cases(drawn, rows, scoring)
 
@@ -177,10 +164,7 @@ def _grade_or_raise(grader: Grader, cases: Sequence[Case], **options: Any) -> Gr
 
 
 def _set_aside(cases: Sequence[Case], targets: Targets, local: bool) -> Flags:
-    """Which cases to fit the weights or the band on. The others prove the bounds.
-
-    If there are too few cases, this raises before anything is graded.
-    """
+    """Which cases to fit the weights or the band on; the others prove the bounds. Raises if they are too few."""
     labels = CaseScores.of([case.answerable for case in cases], [[]] * len(cases))
     allowances(labels, targets)
     if len(cases) < MIN_CASES:
@@ -248,9 +232,7 @@ def _fit_curve(seen: CaseScores) -> Curve:
     return Curve(round(float(fitted[0]), 4), round(float(fitted[1]), 4))
 
 
-def _refit_weights(
-    start: Weights, rows: Sequence[Sequence[Grade]], answerable: Sequence[bool]
-) -> Mapping[str, float] | None:
+def _refit_weights(start: Weights, rows: GradeRows, answerable: Sequence[bool]) -> Mapping[str, float] | None:
     """New weights, if they beat `start` by a point of accuracy in cross-validation on these cases."""
     signals = [[grade.signals for grade in row if is_weighed(grade)] for row in rows]
     labels = [label for label, nodes in zip(answerable, signals, strict=True) if nodes]
@@ -264,16 +246,15 @@ def _refit_weights(
     before = scored(start)
     folds = np.arange(len(labels)) % _FOLDS
 
-    def fitted(places: Sequence[int]) -> Weights:
-        shares = list(before[list(places)].shares)
-        return fit_weights(
-            [signals[i] for i in places], [labels[i] for i in places], shares, start, _PULL / len(places)
-        )
+    def fitted(chosen: Flags) -> Weights:
+        cases = before[chosen]
+        nodes = list(compress(signals, chosen))
+        return fit_weights(nodes, cases.answerable.tolist(), list(cases.shares), start, _PULL / len(cases))
 
     gain = 0.0
     for fold in range(_FOLDS):
         train = folds != fold
-        for sign, seen in ((1, scored(fitted(np.flatnonzero(train).tolist()))), (-1, before)):
+        for sign, seen in ((1, scored(fitted(train))), (-1, before)):
             cut = most_accurate(seen[train], seen.best[train], 0.5)
             gain += sign * seen.shares[~train] @ ((seen.best >= cut) == seen.answerable)[~train]
-    return fitted(range(len(labels))).values if gain >= _LEAST_GAIN else None
+    return fitted(np.ones(len(labels), bool)).values if gain >= _LEAST_GAIN else None

@@ -22,7 +22,6 @@ from llama_index_crag.verdict import Thresholds
 
 FORMAT = 2
 KIND = "crag-calibration"
-_MAX_BYTES = 1_000_000
 _logger = logging.getLogger(__name__)
 _LOSSES = {
     "caught": (-1, "fewer unanswerable cases are caught as Incorrect"),
@@ -38,12 +37,9 @@ _LOSSES = {
 class CaseOrigin:
     """Where the cases were, so that the calibration can be made again."""
 
-    file: str | None = None
-    """None if they did not all come from one file."""
-    retrieved: bool = False
-    """Whether a retriever found their passages."""
-    folder: str | None = None
-    """The folder that it searched, if that is known."""
+    file: str | None = None  # None unless they all came from one file
+    retrieved: bool = False  # whether a retriever found their passages
+    folder: str | None = None  # the folder that it searched, if that is known
 
 
 @dataclass(frozen=True)
@@ -53,10 +49,8 @@ class FitEvidence:
     answerable: int
     unanswerable: int
     model_labelled: int
-    set_aside: int
-    """Further random cases, spent on the weights or the band."""
-    review: int
-    """Cases that were not drawn at random, and so count for no bound."""
+    set_aside: int  # further random cases, spent on the weights or the band
+    review: int  # cases that were not drawn at random, and so count for no bound
     ungraded: int
     before: Rates
     after: Rates
@@ -88,11 +82,9 @@ class Calibration:
     """A calibrated grader and the evidence for it, as `calibrate` and `load_calibration` return them.
 
     Attributes:
-        grader: The calibrated grader, ready to pass to `CorrectivePostprocessor`. Its scores are confidences, which
-            estimate the chance that the passages answer the question. If `lapsed`, it is an uncalibrated grader.
+        grader: The grader to pass to `CorrectivePostprocessor`. Its scores are confidences, unless it has `lapsed`.
         fit: Internal: everything that the saved file holds.
-        trade_off: The rates at a series of rising thresholds, with no Ambiguous band between them. It is not saved, so
-            it is empty in a loaded calibration.
+        trade_off: The rates at a series of rising thresholds, with no Ambiguous band. It is empty once loaded.
     """
 
     grader: Grader
@@ -119,33 +111,20 @@ class Calibration:
         return {"kind": KIND, "format": FORMAT, **fit, "thresholds": asdict(self.thresholds)}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the calibration as JSON. The file names the grader and the file of cases, and holds no cases.
-
-        Args:
-            path: The file to write. If it exists, it must be empty or hold an earlier calibration, which is replaced.
-
-        Raises:
-            CalibrationError: If the path holds anything else.
-        """
+        """Write it as JSON, without the cases. An earlier calibration is replaced, but no other file is."""
         path = Path(path).expanduser()
         check_replaceable(path)
         with replacing(path, new_mode=0o666) as file:
             file.write(json.dumps(self.to_dict(), indent=2) + "\n")
 
     def summary(self) -> str:
-        """Return a text for people to read: the `promises`, the `comparison` as a table, the `costs` and the `notes`.
-
-        The rates are those on the cases that chose the thresholds, so they flatter. Only the bounds are promised.
-        """
+        """Return a text for people: the `promises`, the `comparison` as a table, the `costs` and the `notes`."""
         rates = [f"  {name:<20}{old:>7}{new:>8}" for name, old, new in self.comparison()]
         table = [f"{'On these cases:':<22}{'before':>7}{'after':>8}", *rates]
         return "\n".join([*self.promises(), *table, *self.costs(), *self.notes()])
 
     def promises(self) -> list[str]:
-        """Return sentences that state the bounds, the new thresholds, the old ones and a cascade's band.
-
-        Thresholds are given as confidences. If the calibration has `lapsed`, the first sentence says how to renew it.
-        """
+        """Return sentences that state the bounds, and the new and old thresholds as confidences."""
         fit = self.fit
         cases = fit.evidence.answerable + fit.evidence.unanswerable
         lines = [self._lapse_notice, "As it was saved:"] if self.lapsed else []
@@ -202,9 +181,7 @@ class Calibration:
         before, after = asdict(self.fit.evidence.before), asdict(self.fit.evidence.after)
         if self.fit.evidence.escalated is not None:
             before["escalated"], after["escalated"] = 0.0, self.fit.evidence.escalated
-        return [
-            (name.replace("_", " "), _format_percent(before[name]), _format_percent(after[name])) for name in before
-        ]
+        return [(name.replace("_", " "), _percent(before[name]), _percent(after[name])) for name in before]
 
     def __str__(self) -> str:
         return self.summary()
@@ -217,20 +194,18 @@ class Calibration:
 def load_calibration(path: str | os.PathLike[str], grader: Grader | None = None) -> Calibration:
     """Load a saved calibration. Pass the result's `grader` to `CorrectivePostprocessor`.
 
-    If the local grader that it was made for is gone or has changed, the result has `lapsed`. Its `grader` is then
-    today's, uncalibrated, and a warning gives the command that renews the bounds. The file is left as it is.
+    If its local grader is gone or has changed, it has `lapsed`, and a warning gives the command that renews it.
 
     Args:
         path: A file that `Calibration.save` or `crag calibrate` wrote.
         grader: A grader like the one that was calibrated, with the same models and settings. It may be None for
-            `LocalGrader()`, `LocalGrader(judge=None)`, `LocalGrader.multilingual()` and `LexicalGrader()`. Any other,
-            such as a cascade or an `LLMGrader`, must be given again.
+            `LocalGrader()`, `LocalGrader(judge=None)`, `LocalGrader.multilingual()` and `LexicalGrader()`.
 
     Raises:
-        FileNotFoundError: If the file is missing.
-        CalibrationError: If it is damaged, is no calibration, or was made for another grader.
+        CalibrationError: If the file is damaged, or was made for another grader.
     """
-    fit, stored = _open(path)
+    fit = read(path)
+    stored = _read_json(Path(path).expanduser())
     saved = fit.identity
     base = preset_for(saved) if grader is None else uncalibrated(grader)
     if base is None:
@@ -252,25 +227,16 @@ def load_calibration(path: str | os.PathLike[str], grader: Grader | None = None)
 
 def read(path: str | os.PathLike[str]) -> Fit:
     """What the file holds, without a grader. Raises if it is missing, damaged or of a later format."""
-    fit, _ = _open(path)
-    return fit
-
-
-def _open(path: str | os.PathLike[str]) -> tuple[Fit, dict[str, Any]]:
     file = Path(path).expanduser()
     if not file.exists():
-        raise FileNotFoundError(
-            f"There is no calibration at {path}. Check the path, or make one with `crag calibrate`."
-        )
+        raise FileNotFoundError(f"There is no calibration at {path}. Check the path, or run `crag calibrate`.")
     stored = _read_json(file)
     if stored is None:
         raise CalibrationError(f"{path} is no calibration. Make one with `crag calibrate`.")
     if stored.get("format") not in range(1, FORMAT + 1):
         raise CalibrationError(f"{path} has the unknown format {stored.get('format')!r}. Upgrade, or calibrate again.")
-    if "thresholds" not in stored:
-        raise CalibrationError(f"{path} is damaged (the thresholds are missing). Calibrate again.")
     try:
-        return _FIT_JSON.validate_python(stored), stored
+        return _FIT_JSON.validate_python(stored)
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))
@@ -299,11 +265,10 @@ def with_band(grader: Grader, band: Band | None) -> Grader:
 
 def _read_json(path: Path) -> dict[str, Any] | None:
     """The file's JSON, or None if it is no calibration."""
-    with path.open("rb") as file:
-        try:
-            data = json.loads(file.read(_MAX_BYTES))
-        except (ValueError, RecursionError):
-            return None
+    try:
+        data = json.loads(path.read_bytes())
+    except ValueError:
+        return None
     return data if isinstance(data, dict) and data.get("kind") == KIND else None
 
 
@@ -340,5 +305,5 @@ def _describe_bounds(targets: Targets) -> str:
     return f"With {1 - RISK:.0%} confidence, on new cases like these: {', '.join(bounds)} ({given})."
 
 
-def _format_percent(share: float | None) -> str:
+def _percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.1%}"

@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, astuple, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from statistics import median
 from typing import Any, Literal
@@ -18,7 +18,7 @@ from llama_index_crag.graders.cascade import SECOND_FAILED
 from llama_index_crag.monitoring.pages import LineChart, Section, Table, Text
 from llama_index_crag.postprocessor import CorrectivePostprocessor
 from llama_index_crag.runtime.options import checked
-from llama_index_crag.tuning.case_files import CaseSource, read_cases
+from llama_index_crag.tuning.cases import CaseSource, read_cases
 from llama_index_crag.tuning.diagnostics import (
     AnswerQuality,
     Group,
@@ -54,9 +54,7 @@ class Evaluation:
     Attributes:
         grader: The name of the grader's class.
         cases: How many cases were evaluated.
-        figures: Percentages with 95% intervals, or None where the cases leave one undefined: `accuracy`, `auc`,
-            `false_correct`, `discarded`, `caught`, `evidence`, `intact`, `size`, `found` and `searched`. The manual's
-            page on formats defines them.
+        figures: Percentages with 95% intervals, or None where undefined. The manual's page on formats lists them.
         ms: The median time of one correction, in milliseconds.
         ungraded: How many cases could not be graded. They count as Ambiguous, as they would in use.
         passed_through: How many questions were read as seeking no fact. They count as Ambiguous too.
@@ -67,9 +65,8 @@ class Evaluation:
         mistakes: The worst wrong verdicts, and the cases that lost the most evidence in trimming.
         curve: The shares of answerable and unanswerable cases that each threshold would accept.
         groups: Every group of cases that was tested for being a blind spot.
-        stability: A row for each change that was tried. It is empty unless that was asked for.
-        answers: A row for each way of answering, on all cases and on those of each verdict. It is empty without a
-            generator.
+        stability: A row for each change that was tried, if that was asked for.
+        answers: With a generator, a row for each way of answering, on all cases and on those of each verdict.
         runs: Each case with its correction, in order.
     """
 
@@ -111,10 +108,7 @@ class Evaluation:
         return None if figure is None else figure.value
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the results as values that JSON can hold, as `crag eval --json` prints them.
-
-        Each of the `figures` is at the top level, with its interval under `"intervals"`. `runs` is left out.
-        """
+        """Return the results without `runs`, as values that JSON can hold. `crag eval --json` prints this."""
         stored = _EVALUATION_JSON.dump_python(self, mode="json", exclude={"figures", "runs"}, warnings=False)
         return {
             "format": FORMAT,
@@ -150,27 +144,19 @@ def evaluate(
     Args:
         cases: Anything that `read_cases` takes. Each case must have its passages.
         grader: The grader to measure. None is `LocalGrader()`.
-        corrector: A whole postprocessor to measure, instead of `grader`. Its fallback is really searched, except for
-            cases with recorded `web` results. Its shadow mode is ignored, and its monitor gets no records.
-        thresholds: Other thresholds by which to read the same scores. None uses the grader's own. Grades that carry
-            their own thresholds, such as those of a cascade's second grader, are left alone.
-        generator: An LLM with which to answer each case that has accepted `answers`: from its passages, with a search
-            added, and from the corrected evidence. None measures no answers.
-        stability: Whether to grade each case again with a typo in its question, in lower case, in upper case, and with
-            its passages reversed.
+        corrector: A whole postprocessor to measure instead. Its fallback is really searched, unless a case has `web`.
+        thresholds: Other thresholds by which to read the scores. A cascade's second grader keeps its own.
+        generator: An LLM that answers each case with `answers`: plainly, with a search added, and after correction.
+        stability: Whether to grade again with a typo, in lower and in upper case, and with the passages reversed.
         paraphraser: An LLM whose rewording of each question is graded too. Giving it turns on `stability`.
-        keep: The SQLite file in which grades are kept for 90 days, or False to keep none. None uses `grades.sqlite` in
-            the cache folder, unless the grader holds a class of your own. If you name a file for such a grader, set its
-            `version` whenever its code changes.
+        keep: The SQLite file in which grades are kept, or False for none. None uses the cache folder, unless the grader
+            holds a class of your own. To keep the grades of that, set its `version` whenever its code changes.
         mistakes: How many of the worst mistakes to list.
         seed: The seed for the typos.
         show_progress: Whether to show progress bars.
 
     Raises:
         GradingError: If no case could be graded, or most calls of a cascade's second grader failed.
-        ModelError: If a local model cannot be loaded.
-        LLMError: If the generator or the paraphraser fails.
-        StoreError: If the file that you named as `keep` cannot be used.
     """
     if grader is not None and corrector is not None:
         raise ValueError("Pass grader= or corrector=, not both: a corrector has its own grader.")
@@ -218,15 +204,12 @@ def evaluate(
 
 @dataclass(frozen=True)
 class Difference:
-    """How one grader did against the baseline, on the same cases.
+    """How the grader `name` did against the `baseline`, on the same cases.
 
     Attributes:
-        name: The grader's name.
-        baseline: The name of the first grader, with which it is compared.
         accuracy: Its gain in balanced accuracy, in percentage points. It is None unless there are cases of both labels.
         auc: Its gain in AUC, likewise.
-        wins: How many cases only this grader got right.
-        losses: How many cases only the baseline got right.
+        wins: How many cases only this grader got right. `losses` are those that only the baseline did.
         p_value: The probability of such a difference in accuracy by chance, adjusted for the number of graders.
         significant: Whether `p_value` is below 0.05.
     """
@@ -255,15 +238,7 @@ class Comparison:
 
     @classmethod
     def of(cls, evaluations: Mapping[str, Evaluation], seed: int = 0) -> "Comparison":
-        """Compare evaluations that you already have.
-
-        Args:
-            evaluations: Evaluations by name. The first is the baseline.
-            seed: The seed for the bootstrap intervals.
-
-        Raises:
-            ValueError: If they were not made on the same cases, in the same order.
-        """
+        """Compare evaluations of the same cases with the first of them. `seed` is for the bootstrap intervals."""
         (baseline, first), *others = evaluations.items()
         rows = [_difference(name, baseline, first, other, seed) for name, other in others]
         adjusted = zip(rows, holm([row.p_value for row in rows]), strict=True)
@@ -291,8 +266,7 @@ def compare(
 
     Args:
         cases: Anything that `read_cases` takes. Each case must have its passages.
-        graders: Two or more graders or whole postprocessors. A dict gives them names, as in `{"old": a, "new": b}`.
-            Those in a list are named by their place and class.
+        graders: Two or more graders or whole postprocessors, in a list or by name, as in `{"old": a, "new": b}`.
         keep: The SQLite file in which grades are kept, as for `evaluate`.
         seed: The seed for the bootstrap intervals.
         show_progress: Whether to show progress bars.
@@ -317,24 +291,22 @@ def sections_of(result: Evaluation, comparison: Comparison | None = None) -> Ite
     yield Table(("figure", "percent", "95% interval", "meaning"), figures, "Figures")
     yield Table(("", *Verdict), [(label, *row.values()) for label, row in result.confusion.items()], "Verdicts")
     if comparison:
-        yield from _comparison_tables(comparison)
+        shown = ("accuracy", "auc", "intact")
+        graders = [
+            (name, *(_cell(each.figures[figure]) for figure in shown), each.ungraded, each.ms)
+            for name, each in comparison.evaluations.items()
+        ]
+        yield Table(("grader", *shown, "ungraded", "ms"), graders, "Graders")
+        baseline = next(iter(comparison.evaluations))
+        yield from _table(f"Points gained over {baseline}", comparison.differences, omit="baseline")
     if result.curve:
         yield _trade_off_chart(result, comparison)
-    if result.answers:
-        columns = [column.name.replace("_", " ") for column in fields(AnswerQuality)]
-        yield Table(columns, list(map(astuple, result.answers)), "Answers (percent; costs per case)")
-    if result.blind_spots:
-        spots = [(g.by, g.value, g.cases, g.right, g.expected, f"{g.p_value:.2g}") for g in result.blind_spots]
-        yield Table(("by", "group", "cases", "% right", "% expected", "p"), spots, "Blind spots")
-    else:
+    yield from _table("Answers (percent; costs per case)", result.answers)
+    yield from _table("Blind spots (percent right, and expected)", result.blind_spots, omit="flagged")
+    if not result.blind_spots:
         yield Text(f"None beyond chance, of {len(result.groups)} groups tested.", "Blind spots")
-    if result.stability:
-        rows = [
-            (s.change, s.cases, _ranged(s.same), s.turned_wrong, s.turned_right, s.ungraded) for s in result.stability
-        ]
-        yield Table(("change", "cases", "% same", "turned wrong", "turned right", "ungraded"), rows, "Stability")
-    if result.mistakes:
-        yield _mistakes_table(result.mistakes)
+    yield from _table("Stability (percent that stay the same)", result.stability)
+    yield from _table("Worst mistakes", result.mistakes, omit="passage")
 
 
 def cautions(result: Evaluation) -> Iterator[str]:
@@ -373,39 +345,31 @@ def _difference(name: str, baseline: str, first: Evaluation, other: Evaluation, 
     accuracy = auc = None
     if len(yes) and len(no):
         accuracy, auc = map(Figure.of, paired_gains(yes, no), paired_intervals(yes, no, seed))
-    return Difference(
-        name=name,
-        baseline=baseline,
-        accuracy=accuracy,
-        auc=auc,
-        wins=int((rows[:, 0] > 0).sum()),
-        losses=int((rows[:, 0] < 0).sum()),
-        p_value=mcnemar(yes[:, 0], no[:, 0]),
-    )
+    wins = int((rows[:, 0] > 0).sum())
+    losses = int((rows[:, 0] < 0).sum())
+    return Difference(name, baseline, accuracy, auc, wins, losses, p_value=mcnemar(yes[:, 0], no[:, 0]))
 
 
-def _mistakes_table(mistakes: Sequence[Mistake]) -> Table:
-    columns = ["case", "answerable", "verdict", "confidence", "question", "reason"]
-    rows = [[m.id, _yes_no(m.answerable), m.verdict, round(m.confidence, 2), m.question, m.reason] for m in mistakes]
-    if any(mistake.lost_evidence for mistake in mistakes):
-        columns.append("lost evidence")
-        rows = [[*row, " … ".join(mistake.lost_evidence)] for row, mistake in zip(rows, mistakes, strict=True)]
-    return Table(columns, rows, "Worst mistakes")
+def _table(heading: str, records: Sequence[Any], omit: str = "") -> Iterator[Table]:
+    """If there are any records, a table with a column for each field that one of them fills."""
+    if records:
+        filled = {name for record in records for name, value in vars(record).items() if value != ()}
+        names = [name for name in vars(records[0]) if name in filled and name != omit]
+        rows = [[_cell(getattr(record, name)) for name in names] for record in records]
+        yield Table([name.replace("_", " ") for name in names], rows, heading)
 
 
-def _comparison_tables(comparison: Comparison) -> Iterator[Section]:
-    shown = ("accuracy", "auc", "intact")
-    graders = [
-        (name, *(_ranged(each.figures[figure]) for figure in shown), each.ungraded, each.ms)
-        for name, each in comparison.evaluations.items()
-    ]
-    yield Table(("grader", *shown, "ungraded", "ms"), graders, "Graders")
-    rows = [
-        (d.name, _ranged(d.accuracy), _ranged(d.auc), d.wins, d.losses, f"{d.p_value:.2g}", _yes_no(d.significant))
-        for d in comparison.differences
-    ]
-    columns = ("grader", "accuracy", "auc", "wins", "losses", "p", "beyond chance")
-    yield Table(columns, rows, f"Points gained over {next(iter(comparison.evaluations))}")
+def _cell(value: object) -> object:
+    match value:
+        case Figure():
+            return f"{value.value} ({value.low} to {value.high})"
+        case bool():
+            return "yes" if value else "no"
+        case float() if 0 < value < 1:
+            return f"{value:.2g}"
+        case tuple():
+            return " … ".join(value)
+    return "-" if value is None else value
 
 
 def _trade_off_chart(result: Evaluation, comparison: Comparison | None) -> LineChart:
@@ -416,14 +380,4 @@ def _trade_off_chart(result: Evaluation, comparison: Comparison | None) -> LineC
     }
     judged_correct = {label: 100 * row["correct"] / sum(row.values()) for label, row in result.confusion.items()}
     series["as evaluated"] = [(judged_correct["unanswerable"], judged_correct["answerable"])]
-    return LineChart(
-        "Unanswerable cases judged Correct (%)", "Answerable cases judged Correct (%)", series, "Trade-off"
-    )
-
-
-def _ranged(figure: Figure | None) -> str:
-    return f"{figure.value} ({figure.low} to {figure.high})" if figure else "-"
-
-
-def _yes_no(flag: bool) -> str:
-    return "yes" if flag else "no"
+    return LineChart("Unanswerable judged Correct, %", "Answerable judged Correct, %", series, "Trade-off")

@@ -32,13 +32,7 @@ _POINTS = 101
 
 @dataclass(frozen=True)
 class Figure:
-    """A percentage with its 95% interval.
-
-    Attributes:
-        value: The measured percentage.
-        low: The lower end of the interval, in percent.
-        high: The upper end of the interval, in percent.
-    """
+    """A percentage, `value`, with its 95% interval from `low` to `high`."""
 
     value: float
     low: float
@@ -52,14 +46,9 @@ class Figure:
 
 @dataclass(frozen=True)
 class Mistake:
-    """A case that got the wrong verdict, or lost evidence in trimming.
+    """A case that got the wrong `verdict`, or lost evidence in trimming.
 
     Attributes:
-        id: The case's id.
-        question: Its question.
-        answerable: Its label.
-        verdict: The verdict that it got.
-        confidence: The confidence of that verdict, from 0 to 1.
         reason: The grader's reason for the passage with the best grade.
         passage: The first 300 characters of that passage.
         lost_evidence: The start of each span of `evidence` that did not reach the generator, whatever the verdict.
@@ -77,13 +66,7 @@ class Mistake:
 
 @dataclass(frozen=True)
 class CurvePoint:
-    """One point of the trade-off between accepting answerable and unanswerable cases.
-
-    Attributes:
-        threshold: A confidence from 0 to 1.
-        answerable: The percentage of answerable cases whose confidence is at least that.
-        unanswerable: The same percentage of unanswerable cases.
-    """
+    """The percentages of `answerable` and `unanswerable` cases whose confidence is at least `threshold`."""
 
     threshold: float
     answerable: float
@@ -108,7 +91,10 @@ def measure_figures(trials: Sequence[Trial], *, has_fallback: bool) -> dict[str,
     yes, no = _by_label(trials)
     figures: dict[str, Figure | None] = dict.fromkeys(MEANINGS)
     if yes and no:
-        figures["accuracy"] = _accuracy([trial.right for trial in yes], [trial.right for trial in no])
+        rights = [[trial.right for trial in group] for group in (yes, no)]
+        # The mean of the two rounded shares, so that it can be checked against them.
+        accuracy = round(sum(percent(fmean(flags)) for flags in rights) / 2, 1)
+        figures["accuracy"] = Figure(accuracy, *map(percent, mean_of_shares(*rights)))
         area = auc([trial.correction.confidence for trial in yes], [trial.correction.confidence for trial in no])
         figures["auc"] = Figure.of(area, auc_interval(area, len(yes), len(no)))
     figures["false_correct"] = share(trial.verdict is Verdict.CORRECT for trial in no)
@@ -124,11 +110,8 @@ def measure_figures(trials: Sequence[Trial], *, has_fallback: bool) -> dict[str,
     figures["size"] = _ratio([_sizes(trial) for trial in (trials if recorded else marked)])
     if recorded or has_fallback:
         figures["searched"] = share(bool(trial.correction.hops) for trial in trials)
-        figures["found"] = share(
-            has_answer(" ".join(map(text_of, trial.correction.nodes)), trial.case.answers)
-            for trial in trials
-            if trial.case.answers
-        )
+        contexts = [(" ".join(map(text_of, trial.correction.nodes)), trial.case.answers) for trial in trials]
+        figures["found"] = share(has_answer(context, answers) for context, answers in contexts if answers)
     return figures
 
 
@@ -155,9 +138,7 @@ def trade_off(trials: Sequence[Trial]) -> tuple[CurvePoint, ...]:
         return ()
     cuts = np.unique(np.concatenate([yes, no]))
     cuts = cuts[np.linspace(0, len(cuts) - 1, min(len(cuts), _POINTS)).round().astype(int)]
-    return tuple(
-        CurvePoint(float(c), percent(float((yes >= c).mean())), percent(float((no >= c).mean()))) for c in cuts
-    )
+    return tuple(CurvePoint(cut, percent(fmean(yes >= cut)), percent(fmean(no >= cut))) for cut in cuts.tolist())
 
 
 def _by_label(trials: Sequence[Trial]) -> tuple[list[Trial], list[Trial]]:
@@ -165,13 +146,6 @@ def _by_label(trials: Sequence[Trial]) -> tuple[list[Trial], list[Trial]]:
     yes = [trial for trial in trials if trial.case.answerable]
     no = [trial for trial in trials if not trial.case.answerable]
     return yes, no
-
-
-def _accuracy(yes: Sequence[bool], no: Sequence[bool]) -> Figure:
-    # The mean of the two rounded shares, so that it can be checked against them.
-    value = round((percent(fmean(yes)) + percent(fmean(no))) / 2, 1)
-    low, high = mean_of_shares(yes, no)
-    return Figure(value, percent(low), percent(high))
 
 
 def _ratio(pairs: Sequence[tuple[float, float]]) -> Figure | None:
@@ -209,7 +183,7 @@ def _lost_evidence(trial: Trial) -> tuple[str, ...]:
 def _mistake(trial: Trial) -> Mistake:
     case, correction = trial.case, trial.correction
     best = max(correction.grades, key=lambda grade: grade.score or 0, default=None)
-    texts = {node.node_id: passage.text for node, passage in zip(case.nodes(), case.passages, strict=True)}
+    texts = {node.node_id: node.text for node in case.nodes()}
     reason = best.reason if best else "nothing was retrieved"
     if correction.passed_through:
         reason = "the question was read as seeking no fact"

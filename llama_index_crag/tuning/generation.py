@@ -51,14 +51,6 @@ class _Reply(BaseModel, coerce_numbers_to_str=True):
     answer: str = Field("", max_length=_MAX_FIELD)
 
 
-@dataclass(frozen=True)
-class _Draft:
-    """A question that the LLM wrote. `span` is where the chunk gives the answer."""
-
-    question: str
-    span: Span
-
-
 @checked
 @dataclass(frozen=True)
 class _Options:
@@ -79,36 +71,23 @@ def generate_cases(index: BaseIndex[Any], llm: BaseLLM, **options: Any) -> list[
 
     Args:
         index: The index to take chunks from, and to retrieve from.
-        llm: The LLM that writes the questions. Four calls run at a time, each for at most 120 seconds.
+        llm: The LLM that writes the questions.
         **options: The keyword arguments below.
 
     Keyword Args:
         questions (int): The most questions to write. The default is 100.
-        top_k (int): The passages in a case. The default is 5. Both cases get fewer if the index has too few others.
+        top_k (int): The most passages in a case. The default is 5.
         seed (int): The seed for the choice of chunks. The default is 0.
-        chunks (Sequence[BaseNode]): The nodes to write from. By default they are those that the index lists. Pass them
-            if its store lists none, or too few: Qdrant lists only its first 9,999.
-        progress (Callable[[int, int], None]): A function that is called with the number of questions written, and the
-            number wanted.
-        done (Sequence[Case]): The cases of an earlier run, to go on from. They count towards `questions`, and come
-            first in the result.
-        save (Callable[[list[Case]], None]): A function that is called with all the cases so far, after each new
-            question.
-
-    Raises:
-        CragError: If the index cannot list its chunks, or no case could be written.
+        chunks (Sequence[BaseNode]): The nodes to write from, if the index lists none or too few (Qdrant lists 9,999).
+        progress (Callable[[int, int], None]): Is called with the number of questions written, and the number wanted.
+        done (Sequence[Case]): The cases of an earlier run, to go on from. They count, and come first in the result.
+        save (Callable[[list[Case]], None]): Is called with all the cases so far, after each new question.
     """
     return run_blocking(_generate(BLOCKING, index, LLMCaller(llm, TIMEOUT), _Options(**options)))
 
 
 async def agenerate_cases(index: BaseIndex[Any], llm: BaseLLM, **options: Any) -> list[Case]:
-    """The async form of `generate_cases`.
-
-    Args:
-        index: The index to take chunks from, and to retrieve from.
-        llm: The LLM that writes the questions.
-        **options: The keyword arguments of `generate_cases`.
-    """
+    """The async form of `generate_cases`."""
     return await _generate(AWAITING, index, LLMCaller(llm, TIMEOUT), _Options(**options))
 
 
@@ -125,22 +104,23 @@ async def _generate(calls: Calls, index: BaseIndex[Any], llm: LLMCaller, options
         batch = chunks[tried : tried + min(_AT_ONCE, wanted - len(asked))]
         tried += len(batch)
         replies = await calls.gather([partial(_ask_for_question, calls, llm, chunk) for chunk in batch], _AT_ONCE)
-        for chunk, draft in zip(batch, replies, strict=True):
+        for chunk, reply in zip(batch, replies, strict=True):
             misses += 1
-            if isinstance(draft, str):
-                problem = draft
+            if isinstance(reply, str):
+                problem = reply
                 continue
-            if _folded(draft.question) in asked:
+            question, answer = reply
+            if _folded(question) in asked:
                 problem = "the LLM repeated a question"
                 continue
-            ranked = await calls.either(retriever.retrieve, retriever.aretrieve, draft.question)
-            pair = _case_pair(draft, chunk, ranked, options.top_k)
-            if pair is None:
+            ranked = await calls.either(retriever.retrieve, retriever.aretrieve, question)
+            pair = _case_pair(question, answer, chunk, ranked, options.top_k)
+            if not pair:
                 problem = "every chunk retrieved overlaps the question's own, so add documents"
                 continue
             misses = 0
             cases = [*cases, *pair]
-            asked.add(_folded(draft.question))
+            asked.add(_folded(question))
             options.save(cases)
     if not cases:
         raise CragError(f"No cases could be written from {tried} chunks: {problem}.")
@@ -168,15 +148,14 @@ async def _shuffled_chunks(calls: Calls, index: BaseIndex[Any], options: _Option
 
 def _unused_chunks(chunks: list[NodeWithScore], done: Sequence[Case]) -> list[NodeWithScore]:
     """The chunks that an earlier run did not reach, followed by those from which it got no question."""
-    ids = {str(case.metadata.get("pair")) for case in done}
     texts = {passage.text for case in done for passage in case.passages if passage.evidence}
-    used = {at for at, chunk in enumerate(chunks) if chunk.node_id in ids or text_of(chunk) in texts}
+    used = {at for at, chunk in enumerate(chunks) if text_of(chunk) in texts}
     reached = max(used, default=0)
     return [chunks[at] for at in (*range(reached, len(chunks)), *range(reached)) if at not in used]
 
 
-async def _ask_for_question(calls: Calls, llm: LLMCaller, chunk: NodeWithScore) -> _Draft | str:
-    """The question, or why there is none."""
+async def _ask_for_question(calls: Calls, llm: LLMCaller, chunk: NodeWithScore) -> tuple[str, Span] | str:
+    """The question and where the chunk answers it, or else why there is none."""
     text = text_of(chunk)[:_MAX_CHUNK]
     prompt = _PROMPT.format(title=quote(title_of(chunk, for_llm=True)), text=quote(text))
     try:
@@ -189,34 +168,32 @@ async def _ask_for_question(calls: Calls, llm: LLMCaller, chunk: NodeWithScore) 
     match = re.search(pattern, text, re.IGNORECASE)
     if not (question and words and match):
         return "the LLM gave no question with an answer from its chunk"
-    return _Draft(question, match.span())
+    return question, match.span()
 
 
-def _case_pair(
-    draft: _Draft, chunk: NodeWithScore, ranked: list[NodeWithScore], top_k: int
-) -> tuple[Case, Case] | None:
+def _case_pair(question: str, answer: Span, chunk: NodeWithScore, found: list[NodeWithScore], top_k: int) -> list[Case]:
     """The case with the question's own chunk, and the case without anything that repeats its answer."""
     text = text_of(chunk)
-    start, end = draft.span
+    start, end = answer
     sentence = _SENTENCE_END.split(text[:start])[-1] + text[start:end] + _SENTENCE_END.split(text[end:], 1)[0]
-    others = [n for n in ranked if not _overlaps(n, chunk) and _folded(sentence) not in _folded(text_of(n))][:top_k]
+    others = [n for n in found if not _overlaps(n, chunk) and _folded(sentence) not in _folded(text_of(n))][:top_k]
     if not others:
-        return None
-    source = replace(CasePassage.of(chunk), evidence=(draft.span,))
-    passages = [source if text_of(node) == text else CasePassage.of(node) for node in ranked[: len(others)]]
+        return []
+    source = replace(CasePassage.of(chunk), evidence=(answer,))
+    passages = [source if text_of(node) == text else CasePassage.of(node) for node in found[: len(others)]]
     if source not in passages:
         passages[-1] = source
     name = chunk.node_id
     case = Case(
         id=f"{name}-with",
-        question=draft.question,
+        question=question,
         answerable=True,
         passages=tuple(passages),
         answers=(text[start:end],),
         metadata={"pair": name},
         labelled_by="model",
     )
-    return case, replace(case, id=f"{name}-without", answerable=False, passages=tuple(map(CasePassage.of, others)))
+    return [case, replace(case, id=f"{name}-without", answerable=False, passages=tuple(map(CasePassage.of, others)))]
 
 
 def _overlaps(one: NodeWithScore, other: NodeWithScore) -> bool:

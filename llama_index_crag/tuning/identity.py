@@ -25,8 +25,7 @@ class Identity:
     kind: str
     version: str
     models: tuple[str, ...]
-    rules: int | None = None
-    """The local grader's `RULES`. It is None without a local grader, and in format 1, which had earlier rules."""
+    rules: int | None = None  # the local grader's `RULES`; None without one, and in format 1
 
     @classmethod
     def of(cls, grader: Grader) -> Self:
@@ -52,11 +51,11 @@ def models_of(grader: Grader) -> tuple[str, ...]:
 
 def preset_for(saved: Identity) -> Grader | None:
     """The grader that was calibrated, or its successor, if it can be built without arguments."""
-    presets = _presets()
-    name = _name_of_preset(saved.kind, saved.models)
-    if name is None and saved.kind == LocalGrader.__name__:
-        name = _SUCCESSORS.get(saved.models)
-    return presets[name] if name else None
+    for name, preset in _presets().items():
+        has_its_models = models_of(preset) == saved.models or _SUCCESSORS.get(saved.models) == name
+        if has_its_models and type(preset).__name__ == saved.kind:
+            return preset
+    return None
 
 
 def name_on_command_line(grader: Grader) -> str | None:
@@ -65,7 +64,8 @@ def name_on_command_line(grader: Grader) -> str | None:
     if isinstance(grader, CascadeGrader):
         is_default = name_on_command_line(grader.first) == "local" and isinstance(uncached(grader.second), LLMGrader)
         return "cascade" if is_default else None
-    return _name_of_preset(type(grader).__name__, models_of(grader))
+    names = {(type(preset), models_of(preset)): name for name, preset in _presets().items()}
+    return names.get((type(grader), models_of(grader)))
 
 
 def has_lapsed(saved: Identity, grader: Grader) -> bool:
@@ -125,10 +125,3 @@ def _presets() -> dict[str, Grader]:
         "local": LocalGrader(),
         "multilingual": LocalGrader.multilingual(),
     }
-
-
-def _name_of_preset(kind: str, models: tuple[str, ...]) -> str | None:
-    for name, preset in _presets().items():
-        if type(preset).__name__ == kind and models_of(preset) == models:
-            return name
-    return None

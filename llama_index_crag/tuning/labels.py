@@ -5,6 +5,7 @@ import heapq
 import logging
 import os
 import threading
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -23,16 +24,12 @@ from llama_index_crag.monitoring.log import Record, WithoutRepeats, is_fully_gra
 from llama_index_crag.runtime.calls import BLOCKING, run_blocking
 from llama_index_crag.runtime.llm_caller import TIMEOUT, LLMCaller
 from llama_index_crag.runtime.options import checked
-from llama_index_crag.text.words import Span
-from llama_index_crag.tuning.case_files import CaseSource, read_cases, write_cases, write_lines
-from llama_index_crag.tuning.cases import Case, CasePassage, Sample
+from llama_index_crag.tuning.cases import Case, CasePassage, CaseSource, Sample, read_cases, write_cases, write_lines
 from llama_index_crag.tuning.identity import models_of
 
-MARK = "answers_question"
-"""The key in a passage's metadata that says that it was marked as answering the question."""
+MARK = "answers_question"  # the key in the metadata of a passage that was marked as answering
 _AT_ONCE = 4
-_GIVE_UP_AFTER = 12
-"""Questions in a row to which the LLM gave no label."""
+_GIVE_UP_AFTER = 12  # questions in a row that got no label
 _logger = logging.getLogger(__name__)
 
 
@@ -71,17 +68,14 @@ def open_labels(path: Path) -> Iterator[Labels]:
 
 
 def queue(records: Iterable[Record], labelled: Iterable[Case], count: int, *, review: bool = False) -> list[Case]:
-    """The next `count` cases to label, not yet answerable. The log is read once, and only these are held.
+    """The next `count` cases to label, in a random order that is the same on every run.
 
-    The random order is a hash of each record's id, so it ignores the grades and is the same on every run. It includes
-    cases labelled in review, with their label and `sample="review"`: without them the sample would be too easy.
+    A random draw includes cases that were labelled in review, with their label: without them it would be too easy.
     """
     known = {case.id: case for case in labelled}
     done = {id_ for id_, case in known.items() if review or case.sample == "random"}
     waiting = (record for record in _with_text(WithoutRepeats(records)) if str(record["id"]) not in done)
-    chosen = heapq.nsmallest(
-        count, waiting, key=lambda record: (_margin(record) if review else 0, _random_rank(record))
-    )
+    chosen = heapq.nsmallest(count, waiting, key=partial(_rank, review=review))
     cases = {str(record["id"]): _logged_case(record, "review" if review else "random") for record in chosen}
     return [known.get(id_, case) for id_, case in cases.items()]
 
@@ -105,10 +99,7 @@ class Cost:
 
 
 class ModelLabelling:
-    """Has an LLM label those cases of a sample that `labels` lacks. A label that is there already is never changed.
-
-    The LLM is asked what `LLMGrader` asks it. Cases with the same question and passages share one label.
-    """
+    """Has an `LLMGrader` label those cases of a sample that `labels` lacks. Cases that are alike share one label."""
 
     def __init__(self, llm: BaseLLM, sample: Sequence[Case], labels: Labels) -> None:
         self._caller = LLMCaller(llm, TIMEOUT)
@@ -117,8 +108,7 @@ class ModelLabelling:
         self._sample = sample
         self._labels = labels
         self._saving = threading.Lock()
-        self.problem = ""
-        """Why the last question that got no label got none."""
+        self.problem = ""  # why the last question that got no label got none
 
     @property
     def unlabelled(self) -> list[Case]:
@@ -177,9 +167,8 @@ class ModelLabelling:
         """Ask the LLM, and return whether the cases got a label. They get no "no" while any passage is ungraded."""
         case = alike[0]
         grades = self._grader.grade(case.question, case.nodes())
-        answering = {
-            at: grade for at, grade in enumerate(grades) if (grade.score or 0) >= self._grader.thresholds.correct
-        }
+        least = self._grader.thresholds.correct
+        answering = {at: grade for at, grade in enumerate(grades) if (grade.score or 0) >= least}
         unread = [grade for grade in grades if grade.score is None]
         if unread and not answering:
             self.problem = unread[0].reason
@@ -192,30 +181,23 @@ class ModelLabelling:
 
 def warn_of_own_labels(cases: Sequence[Case], grader: Grader) -> None:
     """An LLM agrees with itself, so a grader that asks the LLM which gave the labels looks better than it is."""
+    advice = "Use the local grader (--grader local), or label with another model."
     for model in dict.fromkeys(models_of(grader)):
         if count := sum(_is_label_of(case, model) for case in cases):
-            _logger.warning(
-                "%s labelled %d of these cases and also grades them, so its own mistakes do not show. "
-                "Use the local grader (--grader local), or label with another model.",
-                model,
-                count,
-            )
+            problem = f"{model} labelled {count} of these cases and also grades them, so its own mistakes do not show."
+            _logger.warning("%s %s", problem, advice)
 
 
 @checked
 def reviewed_case(correction: Correction, *, answerable: bool, answers: str | Iterable[str] = ()) -> Case:
     """Turn a person's verdict on a handed-over question into a case, with the retrieved passages untrimmed.
 
-    The case has `sample="review"`, because a handed-over question is not a random one. `calibrate` may refit weights on
-    it, but rests no bound on it.
+    The case has `sample="review"`, since it is not a random one, so `calibrate` rests no bound on it.
 
     Args:
-        correction: The correction that your `hand_over` function was given, or that `correct` returned.
+        correction: What your `hand_over` function was given, or `correct` returned. One from a response will not do.
         answerable: Whether the retrieved passages answer the question, however old they are.
         answers: Accepted short answers, if the person gave any.
-
-    Raises:
-        ValueError: If the correction was read from a response, which does not carry the original passages.
     """
     if len(correction.originals) < len(correction.grades):
         raise ValueError(
@@ -238,15 +220,9 @@ def reviewed_case(correction: Correction, *, answerable: bool, answers: str | It
 def export_pairs(cases: CaseSource, path: str | os.PathLike[str]) -> int:
     """Write training data for a cross-encoder of your own, and return the number of pairs.
 
-    Each line is a JSON object with `query`, `passage` and `label`, as the `CrossEncoderTrainer` of
-    sentence-transformers takes them. A passage is left out if its label does not follow from its case.
-
     Args:
-        cases: Anything that `read_cases` takes. Each case must have its passages.
-        path: The JSON Lines file to write. It is replaced if it exists, and a new one can be read only by its owner.
-
-    Raises:
-        ValueError: If no passage has a label of its own.
+        cases: Anything that `read_cases` takes. A passage is left out if its label does not follow from its case.
+        path: The JSON Lines file to write, with `query`, `passage` and `label` for sentence-transformers.
     """
     labels: dict[tuple[str, str], bool] = {}
     for case in read_cases(cases):
@@ -262,63 +238,46 @@ def export_pairs(cases: CaseSource, path: str | os.PathLike[str]) -> int:
 
 def _with_text(records: Iterable[Record]) -> Iterator[Record]:
     """The records of finished, fully graded queries that hold a question and its passages. Raises if there is none."""
-    total = failed = overloaded = usable = 0
+    counts = Counter[str]()
     for record in records:
-        total += 1
+        texts = [grade.get("text") for grade in record.get("grades") or ()]
         if record.get("failure"):
-            failed += 1
-            continue
-        if not is_fully_graded(record):
-            overloaded += 1
-            continue
-        grades = record.get("grades") or ()
-        whole = all(isinstance(grade.get("text"), str) for grade in grades) and any(g["text"] for g in grades)
-        if whole and "id" in record and str(record.get("question") or "").strip():
-            usable += 1
+            counts["failed or were abandoned"] += 1
+        elif not is_fully_graded(record):
+            counts["were stepped down or shed under load"] += 1
+        elif None in texts or not any(texts) or not record.get("question") or "id" not in record:
+            counts["lack text: pass monitor=Monitor(path, text=True), or use crag ask --log FILE --log-text"] += 1
+        else:
+            counts["usable"] += 1
             yield record
-    if failed and failed == total:
-        raise NoTextError(f"All of the log's {total} queries failed or were abandoned. Log some that finish.")
-    if overloaded and overloaded + failed == total:
-        raise NoTextError(
-            f"None of the log's {total} queries was fully graded: under load, {overloaded} were stepped down or shed. "
-            "Log some at a quieter time, or with a longer Limits(deadline=...)."
-        )
-    if not usable:
-        raise NoTextError(
-            f"None of the log's {total} records holds a question with its passages. Text is logged only if you ask "
-            "for it: pass monitor=Monitor(path, text=True), or use crag ask --log FILE --log-text."
-        )
+    if not counts["usable"]:
+        reasons = "; ".join(f"{count} {reason}" for reason, count in counts.items())
+        raise NoTextError(f"None of the log's queries can be labelled: {reasons or 'it is empty'}.")
 
 
-def _random_rank(record: Record) -> bytes:
-    return hashlib.sha256(ascii(record["id"]).encode()).digest()
-
-
-def _margin(record: Record) -> float:
-    """How far the best grade is from the nearer threshold."""
+def _rank(record: Record, review: bool) -> tuple[float, bytes]:
+    """At random; but for a review, first by how far the best grade is from the nearer threshold."""
     best = max(grade.get("score") or 0 for grade in record["grades"])
-    return min(float(abs(best - threshold)) for threshold in (record.get("thresholds") or {"": 0.5}).values())
+    margin = min(abs(best - threshold) for threshold in (record.get("thresholds") or {"": 0.5}).values())
+    return margin if review else 0, hashlib.sha256(ascii(record["id"]).encode()).digest()
 
 
 def _logged_case(record: Record, sample: Sample) -> Case:
-    passages = tuple(
-        CasePassage(grade.get("title") or "", grade["text"], kept=_kept_spans(grade)) for grade in record["grades"]
-    )
+    passages = []
+    for grade in record["grades"]:
+        # The spans do not fit a text that a sink has shortened or redacted.
+        spans = grade.get("kept_spans") if grade.get("size") == len(grade["text"]) else None
+        kept = tuple(sorted((start, end) for start, end in spans or ()))
+        passages.append(CasePassage(grade.get("title") or "", grade["text"], kept=kept))
     return Case(
         id=str(record["id"]),
         question=record["question"],
         answerable=False,
-        passages=passages,
+        passages=tuple(passages),
         metadata={"tenant": record["tenant"]} if record.get("tenant") else {},
         labelled_by="user",
         sample=sample,
     )
-
-
-def _kept_spans(grade: Record) -> tuple[Span, ...]:
-    """Empty for a log without them, or one whose text a sink has shortened or redacted since."""
-    spans = grade.get("kept_spans") if grade.get("size") == len(grade["text"]) else None
-    return tuple(sorted((start, end) for start, end in spans or ()))
 
 
 def _content_of(case: Case) -> object:
@@ -334,10 +293,7 @@ def _copy_label(source: Case, target: Case) -> Case:
 
 
 def _with_evidence(case: Case, answering: dict[int, Grade]) -> Case:
-    """The case with the label that these grades give. The strips that the LLM needed become its evidence.
-
-    Where several passages answer, those of the best one are enough. A bare yes names no strips, and so marks nothing.
-    """
+    """The labelled case, with the strips that the LLM needed as its evidence. A bare yes marks nothing."""
     if not answering or not all(grade.picks for grade in answering.values()):
         return labelled(case, bool(answering))
     together = [at for at, grade in answering.items() if TOGETHER in grade.signals]
@@ -350,14 +306,9 @@ def _with_evidence(case: Case, answering: dict[int, Grade]) -> Case:
 
 
 def _passage_labels(case: Case) -> Iterator[tuple[CasePassage, bool]]:
-    if not case.answerable or len(case.passages) == 1:
-        yield from ((passage, case.answerable) for passage in case.passages)
-    elif any(map(_is_marked, case.passages)):
-        for passage in case.passages:
-            doubtful = any(answer.casefold() in passage.text.casefold() for answer in case.answers)
-            if _is_marked(passage) or not doubtful:
-                yield passage, _is_marked(passage)
-
-
-def _is_marked(passage: CasePassage) -> bool:
-    return bool(passage.evidence or passage.metadata.get(MARK))
+    marks = [bool(passage.evidence or passage.metadata.get(MARK)) for passage in case.passages]
+    for passage, is_marked in zip(case.passages, marks, strict=True):
+        if not case.answerable or len(marks) == 1 or is_marked:
+            yield passage, case.answerable
+        elif any(marks) and not any(answer.casefold() in passage.text.casefold() for answer in case.answers):
+            yield passage, False

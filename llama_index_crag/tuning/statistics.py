@@ -5,7 +5,6 @@ The bounds are one-sided (Clopper-Pearson), and `risk` is the chance that one is
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -134,7 +133,6 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return adjusted
 
 
-@lru_cache(maxsize=64)
 def _tails(cases: int, rate: float) -> Floats:
     """For each count, the chance of at most that many errors if the true rate is `rate`."""
     return np.asarray(scipy.stats.binom.cdf(np.arange(cases + 1), cases, rate))

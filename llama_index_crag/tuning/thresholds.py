@@ -21,27 +21,21 @@ from llama_index_crag.tuning.statistics import Floats, allowed_errors, allowed_t
 from llama_index_crag.verdict import Thresholds
 
 Flags = NDArray[np.bool_]
-Band = tuple[float, float]
-"""The first grader's best scores, from low to high, for which a cascade asks its second grader."""
+Band = tuple[float, float]  # the first grader's best scores, from low to high, at which a cascade asks its second
 
-RISK = 0.05
-"""The chance that any of a calibration's bounds is wrong."""
+RISK = 0.05  # the chance that any of a calibration's bounds is wrong
+_COUNTED = {"max_false_correct": "unanswerable cases", "max_discarded": "answerable cases", "max_escalated": "cases"}
 _PRECISION_RANKS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.75, 0.9)
 _MAX_CANDIDATES = 1000
 _BLUR = 0.5
-_CAUTION = 1.0
-"""By how many standard errors another threshold must be more accurate than the grader's own, in order to replace it."""
+_CAUTION = 1.0  # standard errors by which a threshold must be more accurate than the grader's own, to replace it
 _WIDTHS = np.geomspace(0.01, 20, 300)
 _LEAST_REACH = 0.5
-_CLEAR_MARGIN = 2.0
-"""By how many standard errors a narrower band must be more accurate than the widest, in order to replace it."""
+_CLEAR_MARGIN = 2.0  # the same, for a narrower band against the widest
 
 
 class CalibrationError(CragError, ValueError):
-    """The bounds cannot be shown with the given cases, or a saved calibration cannot be used.
-
-    The message says how many cases are needed, which bound can be shown, or what is wrong with the file.
-    """
+    """The bounds cannot be shown with the given cases, or a saved calibration cannot be used."""
 
 
 @dataclass(frozen=True)
@@ -70,16 +64,9 @@ class Targets:
 
 @dataclass(frozen=True)
 class Rates:
-    """How a pair of thresholds does on some cases. Each rate is a share from 0 to 1, or None without such cases.
+    """How a pair of thresholds does on some cases, in shares from 0 to 1 that the manual's page on formats defines.
 
-    Attributes:
-        accuracy: The mean of `answerable_correct` and one minus `false_correct`, which is the balanced accuracy.
-        answerable_correct: The answerable cases that are graded Correct.
-        false_correct: The unanswerable cases that are graded Correct.
-        discarded: The answerable cases that are graded Incorrect.
-        precision: The answerable cases among those that are graded Correct.
-        caught: The unanswerable cases that are graded Incorrect. Older calibration files lack it.
-        ambiguous: The cases of either label that are graded Ambiguous. Older calibration files lack it.
+    A rate is None without such cases. Older calibration files lack `caught` and `ambiguous`.
     """
 
     accuracy: float | None
@@ -96,10 +83,8 @@ class CaseScores:
     """What thresholds need to know of some graded cases. Each array has one entry for each case."""
 
     answerable: Flags
-    best: Floats
-    """The best score of each case; minus infinity without one."""
-    ungraded: Flags
-    """Whether a node has no grade. Such a case is never Incorrect."""
+    best: Floats  # minus infinity without a score
+    ungraded: Flags  # whether a node has no grade, so that the case is never Incorrect
 
     @classmethod
     def of(cls, answerable: Sequence[bool], scores: Sequence[Sequence[float | None]]) -> Self:
@@ -157,12 +142,12 @@ def choose_cuts(seen: CaseScores, targets: Targets, default: Thresholds) -> Thre
         floor = max(math.nextafter(scores[allowed["max_false_correct"]], 2), 0.0)
         top = max(seen.best.max(), 0.0)
         if floor > top:
-            raise _unreachable("max_false_correct", int((scores >= top).sum()), len(scores), risk, "the top score")
+            raise _unreachable("max_false_correct", int((scores >= top).sum()), len(scores), risk, "have the top score")
     if "max_discarded" in allowed:
         scores = np.sort(seen.discarded_above[seen.answerable])
         incorrect = scores[allowed["max_discarded"]]
         if incorrect < 0:
-            raise _unreachable("max_discarded", int((scores < 0).sum()), len(scores), risk, "no passage")
+            raise _unreachable("max_discarded", int((scores < 0).sum()), len(scores), risk, "have no passage")
     if targets.min_precision is None:
         steps = np.unique(seen.best[seen.best >= 0])
         candidates = np.concatenate([[floor, default.correct], (steps[1:] + steps[:-1]) / 2])
@@ -177,13 +162,13 @@ def allowances(seen: CaseScores, targets: Targets) -> dict[str, int]:
     """How many errors the cases may show for each bound. That depends on their number, never on their scores."""
     yes = int(seen.answerable.sum())
     risk = targets.risk_each
-    kinds = {"max_false_correct": (len(seen) - yes, "unanswerable"), "max_discarded": (yes, "answerable")}
-    demands = {name: (kinds[name][0], rate) for name, rate in targets.asked.items() if name in kinds}
+    counts = {"max_false_correct": len(seen) - yes, "max_discarded": yes}
+    demands = {name: (counts[name], rate) for name, rate in targets.asked.items() if name in counts}
     allowed = allowed_together(list(demands.values()), risk * len(demands))
     if allowed is not None:
         return dict(zip(demands, allowed, strict=True))
     lacks = [
-        f"{name}={rate:g} needs at least {cases_needed(rate, risk)} {kinds[name][1]} cases, and there are {count}"
+        f"{name}={rate:g} needs at least {cases_needed(rate, risk)} {_COUNTED[name]}, and there are {count}"
         + (f", which can show {_up(upper_bound(0, count, risk))} at best" if count else "")
         for name, (count, rate) in demands.items()
         if count < cases_needed(rate, risk)
@@ -192,11 +177,7 @@ def allowances(seen: CaseScores, targets: Targets) -> dict[str, int]:
 
 
 def most_accurate(seen: CaseScores, candidates: Floats, default: float) -> float:
-    """The threshold among `candidates` with the best balanced accuracy.
-
-    Each accuracy is averaged with a smoothed one, so that no lucky gap in the scores decides. A candidate must beat the
-    one nearest to `default` by `_CAUTION` standard errors.
-    """
+    """The candidate with the best balanced accuracy, half smoothed so that no lucky gap in the scores decides."""
     candidates = np.unique(candidates)
     candidates = candidates[:: math.ceil(len(candidates) / _MAX_CANDIDATES)]
     candidates = candidates[np.argsort(abs(candidates - default), kind="stable")]
@@ -241,10 +222,7 @@ def within_bound(bands: Sequence[Band], firsts: CaseScores, limit: float, risk: 
     if passed := [band for band in bands if escalated(firsts, band).sum() <= allowed]:
         return passed
     always = int(escalated(firsts, bands[0]).sum())
-    raise CalibrationError(
-        f"max_escalated={limit:g} cannot be met: the first grader could not grade {always} of {len(firsts)} cases, so "
-        f"{_up(upper_bound(always, len(firsts), risk))} is the best that can be shown."
-    )
+    raise _unreachable("max_escalated", always, len(firsts), risk, "get no grade from the first grader")
 
 
 def best_band(bands: Sequence[Band], firsts: CaseScores, settled: CaseScores, scale: Thresholds) -> Band:
@@ -291,9 +269,8 @@ def _precise_cuts(seen: CaseScores, target: float, risk: float, floor: float) ->
 
 
 def _unreachable(name: str, errors: int, cases: int, risk: float, cause: str) -> CalibrationError:
-    kind = "answerable" if name == "max_discarded" else "unanswerable"
     return CalibrationError(
-        f"{name} cannot be met by a useful threshold: {errors} of {cases} {kind} cases have {cause}, so "
+        f"{name} cannot be met: {errors} of {cases} {_COUNTED[name]} {cause}, so "
         f"{_up(upper_bound(errors, cases, risk))} is the best that can be shown. Loosen the bound, or label more cases."
     )
 

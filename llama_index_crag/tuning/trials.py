@@ -9,12 +9,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from types import FunctionType
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from llama_index.core.base.llms.base import BaseLLM
 from llama_index.core.postprocessor.types import BaseNodePostprocessor
 from llama_index.core.schema import NodeWithScore
-from pydantic import TypeAdapter
 from tqdm.auto import tqdm
 
 from llama_index_crag.correction.grade import admit, grade_retrieval
@@ -38,8 +37,6 @@ T = TypeVar("T")
 _COSTS = ("llm_calls", "prompt_tokens", "completion_tokens", "settled", "kept_seconds")
 _TTL = 90 * 86_400.0
 _MAX_SETS = 200_000
-_ENTRY_JSON = TypeAdapter(dict[str, Any])
-_SPENDING_JSON = TypeAdapter(Spending)
 
 
 @dataclass(frozen=True)
@@ -47,9 +44,7 @@ class Trial:
     """One case of an evaluation, with its correction.
 
     Attributes:
-        case: The case.
-        correction: What was decided for it.
-        seconds: How long that took, including the time that any reused grades first took.
+        seconds: How long the correction took, including the time that any reused grades first took.
         settled: Whether a cascade's second grader gave grades.
     """
 
@@ -82,10 +77,10 @@ class KeptGrader(CachedGrader):
             grades = await super().grade_with(calls, question, nodes)
         spent = replace(ledger.total, kept_seconds=time.perf_counter() - started)
         key = self.cache_key(question, nodes) or ""
-        with suppress(StoreError, ValueError):  # Grades that were not kept have no entry.
-            entry = _ENTRY_JSON.validate_json(self.store.get(key) or "")
+        with suppress(StoreError, ValueError, TypeError):  # Grades that were not kept have no entry.
+            entry = json.loads(self.store.get(key) or "")
             if spent.grade_cache_hits:
-                spend(_SPENDING_JSON.validate_python(entry.get("cost", {})))
+                spend(Spending(**entry.get("cost", {})))
             else:
                 entry["cost"] = {name: getattr(spent, name) for name in _COSTS}
                 self.store.set(key, json.dumps(entry), self.ttl, evictable=True)
@@ -94,11 +89,7 @@ class KeptGrader(CachedGrader):
 
 @contextmanager
 def keeping(grader: Grader, keep: Path | None) -> Iterator[Grader]:
-    """The grader, with its grades kept in the SQLite file `keep`.
-
-    A model that will not load raises here, and so does a file of the user's choice that cannot be used. The default
-    file is only a cache, so it is bypassed, as is any file that fails later. The store logs the cause.
-    """
+    """The grader, with its grades kept in the SQLite file `keep`. A model that will not load raises here."""
     grader.warmup()
     if keep is None:
         yield grader
@@ -107,7 +98,7 @@ def keeping(grader: Grader, keep: Path | None) -> Iterator[Grader]:
         try:
             store.set("kept", "1", _TTL)
         except StoreError as error:
-            if keep != default_keep(grader):
+            if keep != default_keep(grader):  # That is only a cache, and so is bypassed.
                 raise StoreError(f"{error} Name another file for the grades, or keep none with --no-keep.") from None
         if type(grader) is CalibratedGrader:
             # A calibration only rescales grades, so every calibration of a grader shares that grader's.
@@ -126,26 +117,17 @@ def default_keep(grader: Grader) -> Path | None:
 def grade_cases(
     grader: Grader, cases: Sequence[Case], *, keep: Path | None = None, show_progress: bool = False
 ) -> list[list[Grade]]:
-    """For each case, one grade for each passage that is not blank.
-
-    A passage that the loop would not grade, as when the question seeks no fact, is "could not grade". With `keep`, each
-    case's grades are written to that SQLite file as they come, and reused while `grader.version` stays the same.
-    """
+    """For each case, one grade for each passage that is not blank, as the loop would give it."""
 
     async def grade(case: Case) -> list[Grade]:
         run = Run(Parts(kept), BLOCKING)
-        try:
-            run.read_question(case.question)
-        except ValueError as error:
-            raise ValueError(f"Case {case.id}: {error}") from None
+        run.read_question(case.question)
         graded, _ = await grade_retrieval(run, admit(run, case.nodes()))
         bar.update()
         return [each.grade for each in graded]
 
-    with (
-        keeping(grader, keep) as kept,
-        tqdm(total=len(cases), desc="Grading", unit="case", disable=not show_progress) as bar,
-    ):
+    bar = tqdm(total=len(cases), desc="Grading", unit="case", disable=not show_progress)
+    with bar, keeping(grader, keep) as kept:
         return run_blocking(BLOCKING.gather([partial(grade, case) for case in cases], AT_ONCE))
 
 
@@ -165,10 +147,7 @@ def sources_for(parts: Parts, case: Case) -> tuple[Source, ...]:
 
 def try_case(parts: Parts, case: Case) -> Trial:
     run = Run(replace(parts, sources=sources_for(parts, case)), BLOCKING)
-    try:
-        run_blocking(correct(run, case.question, case.nodes()))
-    except ValueError as error:
-        raise ValueError(f"Case {case.id}: {error}") from error
+    run_blocking(correct(run, case.question, case.nodes()))
     correction = run.record()
     spent = run.ledger.total
     write_record(correction)

@@ -5,8 +5,7 @@ import pytest
 
 from llama_index_crag.graders import CascadeGrader, LexicalGrader, LLMGrader
 from llama_index_crag.graders.calibrated import CalibratedGrader, Curve, Scoring
-from llama_index_crag.tuning.case_files import read_cases
-from llama_index_crag.tuning.cases import Case, CasePassage
+from llama_index_crag.tuning import Case, CasePassage, read_cases
 from llama_index_crag.tuning.trials import default_keep, grade_cases
 from llama_index_crag.verdict import Thresholds
 from tests.support.llms import ScriptedLLM

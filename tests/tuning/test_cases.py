@@ -8,8 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llama_index_crag.errors import MissingExtraError
-from llama_index_crag.tuning.case_files import CaseError, read_cases, write_cases
-from llama_index_crag.tuning.cases import Case, CasePassage
+from llama_index_crag.tuning import Case, CaseError, CasePassage, read_cases, write_cases
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "cases-1.jsonl"
 TABLE = 'question,answerable,answer,passage\nCafé?,yes,4,"Four, or\nso."\nCafé?,no,,Shut.\n'
