@@ -4,8 +4,8 @@ import os
 import sys
 from argparse import ArgumentError, Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, dataclass, replace
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from textwrap import indent
@@ -51,12 +51,7 @@ def run_ask(args: Namespace) -> None:
             answer = PrintedAnswer.quoting(cast(RetrievedEvidence, engine.retrieve(args.question)).correction)
         else:
             answer = PrintedAnswer.written(engine.query(args.question), setup.llm)
-    answer.note_shadow()
-    trace = {"explain": answer.correction.explain()} if args.explain else {}
-    if args.json:
-        terminal.show_json({"question": args.question, **answer.to_dict(), "skipped": setup.skipped, **trace})
-    else:
-        terminal.show("\n\n".join([answer.render(), *trace.values()]))
+    _show(args, answer, {"question": args.question, "skipped": setup.skipped})
 
 
 def run_chat(args: Namespace) -> int:
@@ -129,19 +124,12 @@ class _Setup:
             corrector = CorrectivePostprocessor(
                 grader=self.grader, fallback=fallback, llm=self.llm, shadow=args.shadow, monitor=self.monitor
             )
-            with _explaining_llm_failures() if self.llm else nullcontext():
+            try:
                 yield first.retriever, corrector
-
-
-@contextmanager
-def _explaining_llm_failures() -> Iterator[None]:
-    """Turn the OpenAI client's exceptions into an error that says what to check."""
-    try:
-        yield
-    except import_extra("openai", "openai").OpenAIError as error:
-        cause = describe_error(error, terminal.variable("OPENAI_API_KEY")).rstrip(".")
-        remedy = "Check OPENAI_API_KEY, --model and --api-base, or pass --no-llm."
-        raise CragError(f"The LLM failed: {cause}. {remedy}") from None
+            except import_extra("openai", "cli").OpenAIError as error:
+                cause = describe_error(error, terminal.variable("OPENAI_API_KEY")).rstrip(".")
+                remedy = "Check OPENAI_API_KEY, --model and --api-base, or pass --no-llm."
+                raise CragError(f"The LLM failed: {cause}. {remedy}") from None
 
 
 def _choose_fallbacks(args: Namespace) -> tuple[list[str], list[Source]]:
@@ -171,21 +159,16 @@ def _folder_origin(name: str) -> str:
     return os.fsencode(Path(name).as_posix().rstrip("/")).decode(errors="backslashreplace") + "/"
 
 
-def open_log(file: str | None, *, text: bool = False, answers: bool = True) -> Monitor | None:
+def open_log(file: Path | None, *, text: bool = False, answers: bool = True) -> Monitor | None:
     """Without `answers` none is logged: where no LLM writes one, the engine's text is not what the user sees."""
     if file is None:
         if text:
             raise ArgumentError(None, "--log-text needs a file to write to: add --log FILE.")
         return None
     sink = JsonLines(file)
-    try:
-        if sink.path.is_file():
-            check_appendable(sink.path)
-        sink.check()
-    except OSError as error:
-        raise ValueError(f"Cannot write the log {file}: {error.strerror}. Give --log another file.") from error
-    except ValueError as error:
-        raise ValueError(f"{error} Give --log another file.") from None
+    sink.check()
+    if sink.path.is_file():
+        check_appendable(sink.path)
 
     def without_answer(record: Record) -> None:
         record.pop("answer", None)
@@ -211,16 +194,27 @@ def _read_messages() -> Iterator[str]:
 
 
 def _show_turn(args: Namespace, message: str, answer: "PrintedAnswer", notices: list[str]) -> None:
-    answer.note_shadow()
     question = answer.correction.question
-    trace = {"explain": answer.correction.explain()} if args.explain else {}
     unsaid = [] if answer.model else notices  # A written answer holds them already.
     if args.json:
-        fields = replace(answer, text="\n\n".join([answer.text, *unsaid])).to_dict()
-        terminal.show_json({"message": message, "question": question, **fields, "notices": notices, **trace})
+        text = "\n\n".join([answer.text, *unsaid])
+        _show(args, answer, {"message": message, "question": question, "answer": text, "notices": notices})
     else:
         read_as = [one_line(f"Read as: {question}")] if question != message else []
-        terminal.show("\n\n".join([*read_as, *unsaid, answer.render(), *trace.values()]) + "\n")
+        for block in (*read_as, *unsaid):
+            terminal.show(block + "\n")
+        _show(args, answer, {})
+        terminal.show("")
+
+
+def _show(args: Namespace, answer: "PrintedAnswer", json_fields: dict[str, Any]) -> None:
+    if answer.correction.refused and not answer.refused:
+        terminal.note("Without --shadow this question would be refused, unless a fallback answered it.")
+    trace = {"explain": answer.correction.explain()} if args.explain else {}
+    if args.json:
+        terminal.show_json(answer.to_dict() | json_fields | trace)
+    else:
+        terminal.show("\n\n".join([answer.render(), *trace.values()]))
 
 
 @dataclass(frozen=True)
@@ -279,10 +273,6 @@ class PrintedAnswer:
         if self.correction.final_verdict is Verdict.INCORRECT and not self.correction.shadow:
             return "The grader found the passages unrelated to the question, so check this answer against them."
         return ""
-
-    def note_shadow(self) -> None:
-        if self.correction.refused and not self.refused:
-            terminal.note("Without --shadow this question would be refused, unless a fallback answered it.")
 
     def to_dict(self) -> dict[str, Any]:
         return {

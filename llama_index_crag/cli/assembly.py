@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from llama_index.core.constants import DEFAULT_TEMPERATURE
 from llama_index.core.llms import LLM
 
 from llama_index_crag.cli import terminal
@@ -17,7 +16,7 @@ from llama_index_crag.graders import Grader
 from llama_index_crag.tuning.calibration_file import load_calibration, read
 
 if TYPE_CHECKING:
-    from llama_index_crag.cli.folder_index import FolderIndex
+    from llama_index_crag.cli.folder_index import FolderIndex, Update
 
 _NAMES_OF_CALIBRATED = {"LexicalGrader": "lexical", "LLMGrader": "llm", "CascadeGrader": "cascade"}
 
@@ -39,7 +38,7 @@ def choose_llm(args: Namespace) -> LLM | None:
         model=args.model or DEFAULT_MODEL,
         api_key=key or "none",  # The client insists on a key, even for a server that ignores it.
         api_base=base,
-        temperature=DEFAULT_TEMPERATURE if args.temperature is None else args.temperature,
+        temperature=args.temperature,
         window=args.context_window,
         max_retries=1,  # LlamaIndex and the client each retry, so the default of 3 sends 12 requests.
         timeout=120,
@@ -47,12 +46,8 @@ def choose_llm(args: Namespace) -> LLM | None:
 
 
 def choose_grader(name: str | None, llm: LLM | None, calibration: Path | None = None) -> Grader:
-    """The grader, with its models loaded: a missing model is an error, and not a run of ungraded passages.
-
-    A calibration chooses its own grader. An LLM that was not calibrated with it does not grade, as the bounds would
-    lapse.
-    """
-    if calibration:
+    """The grader, with its models loaded: a missing model is an error, and not a run of ungraded passages."""
+    if calibration:  # It chooses its own grader, since its bounds hold for no other.
         name = name or _NAMES_OF_CALIBRATED.get(read(calibration).identity.kind)
         grader: Grader = load_calibration(calibration, named_grader(name, llm) if name else None).grader
     else:
@@ -96,16 +91,15 @@ def indexed_folders(names: Sequence[str], qdrant_url: str | None = None) -> "Ite
             if found in distinct.values():
                 terminal.note(f"Ignoring --fallback {name}: that folder is searched already.")
             else:
-                _report_update(name, found)
+                _report_update(name, found.update)
                 distinct[name] = found
         yield distinct
 
 
-def _report_update(name: str, found: "FolderIndex") -> None:
-    update = found.update
+def _report_update(name: str, update: "Update") -> None:
     for skipped in update.skipped:
         terminal.note(f"Skipped {Path(name, skipped.name)}: {skipped.reason}.")
-    if found.is_empty:
+    if not (update.embedded or update.unchanged):
         raise CragError(f"{name} holds no readable document, table or source file.")
     if update.embedded or update.forgotten:
         terminal.note(

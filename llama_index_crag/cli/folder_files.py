@@ -2,7 +2,6 @@
 
 import os
 import re
-import stat
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
@@ -56,10 +55,9 @@ class File:
 
     def load(self) -> bytes:
         try:
-            with self.path.open("rb") as stream:
-                if os.fstat(stream.fileno()).st_size > MAX_BYTES:
-                    raise UnreadableError(f"it is over the limit of {MAX_BYTES // 10**6} MB (split it)")
-                return stream.read()
+            if self.path.stat().st_size > MAX_BYTES:
+                raise UnreadableError(f"it is over the limit of {MAX_BYTES // 10**6} MB (split it)")
+            return self.path.read_bytes()
         except OSError as error:
             raise UnreadableError(_cannot_open(error)) from error
 
@@ -95,51 +93,44 @@ def find_files(folder: Path) -> tuple[list[File], list[Skipped]]:
             # Links come last, so that a folder is known by its own name.
             paths = sorted(parent.iterdir(), key=lambda path: (path.is_symlink(), path.name))
         except OSError as error:
-            if parent == folder:
-                raise CorpusError(f"{folder}: {_cannot_open(error)}.") from error
             skipped.append(Skipped(_name_inside(parent, folder), _cannot_open(error)))
             continue
         for path in paths:
             name = _name_inside(path, folder)
-            if path.name.startswith((".", "~$")):
-                skipped.append(Skipped(name, "it is hidden"))
-                continue
-            try:
-                mode = path.stat().st_mode
-            except OSError as error:
-                skipped.append(Skipped(name, _cannot_open(error)))
-                continue
-            if stat.S_ISDIR(mode):
-                real = path.resolve()
-                if real in seen or (path.is_symlink() and (real.is_relative_to(folder) or real in folder.parents)):
-                    skipped.append(Skipped(name, "it links to a folder inside or above those being read"))
-                elif _is_installed(path):
-                    skipped.append(Skipped(name, "it holds installed packages or a cache"))
-                else:
-                    seen.add(real)
-                    pending.append(path)
-            elif not stat.S_ISREG(mode):
-                skipped.append(Skipped(name, "it is not a regular file"))
-            elif reason := _reason_to_skip(path):
+            if reason := _reason_to_skip(path):
                 skipped.append(Skipped(name, reason))
-            else:
+            elif path.is_file():
                 files.append(File(path, name))
+            elif _leads_back(path, folder) or path.resolve() in seen:
+                skipped.append(Skipped(name, "it links to a folder inside or above those being read"))
+            else:
+                seen.add(path.resolve())
+                pending.append(path)
     return sorted(files, key=lambda file: file.name), skipped
 
 
-def _is_installed(folder: Path) -> bool:
-    return folder.name in _INSTALLED_FOLDERS or any(os.path.lexists(folder / n) for n in _SIGNS_OF_INSTALLED_FOLDER)
+def _leads_back(path: Path, folder: Path) -> bool:
+    return path.is_symlink() and (path.resolve().is_relative_to(folder) or path.resolve() in folder.parents)
 
 
-def _reason_to_skip(file: Path) -> str:
-    extension = file.suffix.lower()
-    if _GENERATED.fullmatch(file.name):
+def _reason_to_skip(path: Path) -> str:
+    if path.name.startswith((".", "~$")):
+        return "it is hidden"
+    if not os.access(path, os.R_OK):
+        return "it cannot be opened"
+    if path.is_dir():
+        has_sign = any(os.path.lexists(path / sign) for sign in _SIGNS_OF_INSTALLED_FOLDER)
+        return "it holds installed packages or a cache" if has_sign or path.name in _INSTALLED_FOLDERS else ""
+    if not path.is_file():
+        return "it is not a regular file"
+    extension = path.suffix.lower()
+    if _GENERATED.fullmatch(path.name):
         return "it is a lock file or minified code"
     if extension in SAVE_AS:
         return f"its format is not read (save it as {SAVE_AS[extension]})"
     if extension not in READERS:
         return "it is not a document, a table or source code by its extension"
-    if extension in _COULD_LIST_SECRETS and _HOLDS_SECRETS.fullmatch(file.name):
+    if extension in _COULD_LIST_SECRETS and _HOLDS_SECRETS.fullmatch(path.name):
         return "its name says that it holds secrets (rename it to have it read)"
     return ""
 

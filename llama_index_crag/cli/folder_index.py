@@ -4,23 +4,17 @@ There is no manifest to fall out of step. Each point carries its file's digest a
 interrupted run left half stored is seen to be incomplete.
 """
 
-import errno
 import hashlib
 import os
-import shutil
-import sqlite3
-import time
 import uuid
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
-import httpx
 from filelock import FileLock, Timeout
 from llama_index.core import VectorStoreIndex
 from llama_index.core.base.embeddings.base import BaseEmbedding
@@ -33,7 +27,6 @@ from qdrant_client.models import Record
 
 from llama_index_crag.cli.chunking import chunk
 from llama_index_crag.cli.folder_files import CorpusError, Skipped, find_files, resolve_folder
-from llama_index_crag.cli.qdrant_server import ServerClient
 from llama_index_crag.readers.content import Content
 from llama_index_crag.runtime.options import cache_dir
 from llama_index_crag.runtime.secrets import describe_error
@@ -44,9 +37,6 @@ FORMAT = 4
 _BATCH = 32
 _BOOKKEEPING = ["file_name", "file_digest", "file_chunks"]
 _HIDDEN = [*_BOOKKEEPING, "chunk", "page", "slide", "sheet"]
-_TRIES = 4
-_LONGEST_WAIT = 60
-"""Seconds. Qdrant counts its rate limits by the minute."""
 
 OnProgress = Callable[[str, float, int], None]
 """Takes a file's name, the number of files done (with a fraction within a long file) and their total."""
@@ -66,14 +56,8 @@ class Update:
 class FolderIndex:
     """A folder's index, and what opening it changed. It serves sync callers only, as embedded Qdrant has one client."""
 
-    folder: Path
     index: VectorStoreIndex
     update: Update
-
-    @property
-    def is_empty(self) -> bool:
-        """Whether no file could be read. An empty index cannot be queried."""
-        return not (self.update.embedded or self.update.unchanged)
 
 
 @contextmanager
@@ -92,14 +76,12 @@ def open_folders(
         # Every process takes its locks in the same order, so two that want the same folders cannot deadlock.
         for path in sorted(set(paths)):
             name = _collection_name(path, embed_model.model_name)
-            client = stack.enter_context(
-                _server_client(qdrant_url, notify) if qdrant_url else _embedded_client(name, notify)
-            )
+            client = stack.enter_context(_server_client(qdrant_url) if qdrant_url else _embedded_client(name, notify))
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Payload indexes have no effect")
                 store = QdrantVectorStore(name, client=client)
                 index = VectorStoreIndex.from_vector_store(store, embed_model=embed_model)
-                opened[path] = FolderIndex(path, index, _update_index(path, index, client, name, progress))
+                opened[path] = FolderIndex(index, _update_index(path, index, client, name, progress))
         yield [opened[path] for path in paths]
 
 
@@ -117,94 +99,38 @@ def _collection_name(folder: Path, model: str) -> str:
 
 @contextmanager
 def _embedded_client(collection: str, notify: Callable[[str], None]) -> Iterator[QdrantClient]:
-    """A client that this process alone holds. It waits for any other, and starts afresh if the store is damaged."""
+    """A client that this process alone holds. It waits for any other."""
     path = index_dir() / collection
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds the documents' text.
+    lock = FileLock(path.with_suffix(".lock"))
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(path.with_suffix(".lock"))
+        holding = lock.acquire(timeout=0)
+    except Timeout:
+        notify("Waiting for another crag command that is using this folder's index.")
+        holding = lock.acquire()
+    with holding:
         try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            notify("Waiting for another crag command that is using this folder's index.")
-            lock.acquire()
-    except OSError as error:
-        raise CorpusError(f"Cannot keep an index in {path.parent} ({error}). Set CRAG_INDEX_DIR.") from error
-    try:
-        try:
-            client = _open_store(path)
-        except (CorpusError, PermissionError, RuntimeError):  # The store is another user's, or another program's.
-            raise
-        except Exception:  # Damage shows as an error from JSON, SQLite, pickle or Pydantic.
-            notify("The stored index is damaged; building it again.")
-            shutil.rmtree(path)
-            client = _open_store(path)
+            client = QdrantClient(path=str(path))
+        except Exception as error:  # Damage shows as an error from JSON, SQLite, pickle or Pydantic.
+            raise CorpusError(f"Cannot open the index ({error}). To have it built again, delete {path}") from error
         with closing(client):
             yield client
-    finally:
-        lock.release()
-
-
-def _open_store(path: Path) -> QdrantClient:
-    """A new store can be read only by its owner, since it holds the documents' text."""
-    with _naming_a_full_disk():
-        path.mkdir(mode=0o700, exist_ok=True)
-        return QdrantClient(path=str(path))
 
 
 @contextmanager
-def _naming_a_full_disk() -> Iterator[None]:
-    """A write that failed is no sign of damage, so it must not lead to the index being deleted."""
-    try:
-        yield
-    except (OSError, sqlite3.OperationalError) as error:
-        is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        if is_full or getattr(error, "sqlite_errorname", "").startswith(("SQLITE_FULL", "SQLITE_IOERR")):
-            raise CorpusError(
-                f"Cannot write the index in {index_dir()} ({error}). What it held is kept. "
-                "Free some disk space, or set CRAG_INDEX_DIR."
-            ) from error
-        raise
-
-
-@contextmanager
-def _server_client(url: str, notify: Callable[[str], None]) -> Iterator[QdrantClient]:
-    """A client of a Qdrant server, with the key in `QDRANT_API_KEY` if that is set.
-
-    Nothing here filters by payload, so Qdrant Cloud's strict mode needs no index.
-    """
+def _server_client(url: str) -> Iterator[QdrantClient]:
+    """Nothing here filters by payload, so Qdrant Cloud's strict mode needs no index."""
     key = os.environ.get("QDRANT_API_KEY", "").strip()
+    port = 443 if url.lower().startswith("https://") else 6333  # For an address that names none.
     try:
-        client = ServerClient(url, api_key=key or None, timeout=60, check_compatibility=False)
-        client.http.client.add_middleware(partial(_send_within_rate_limit, notify=notify))
+        client = QdrantClient(url, port=port, api_key=key or None, timeout=60, check_compatibility=False)
         with closing(client):
             yield client
     except (ApiException, QdrantException) as error:
-        raise CorpusError(
-            f"The Qdrant server failed: {describe_error(error, key)}. Check its URL and QDRANT_API_KEY."
-        ) from None
+        remedy = "Check its URL and QDRANT_API_KEY, or try again. What was indexed is kept."
+        raise CorpusError(f"The Qdrant server failed: {describe_error(error, key)}. {remedy}") from None
 
 
-def _send_within_rate_limit(
-    request: httpx.Request, send: Callable[[httpx.Request], httpx.Response], notify: Callable[[str], None]
-) -> httpx.Response:
-    """Send a request, and again after the wait that a reply of 429 asks for."""
-    for tries_left in reversed(range(_TRIES)):
-        response = send(request)
-        if response.status_code != httpx.codes.TOO_MANY_REQUESTS:
-            return response
-        asked = response.headers.get("Retry-After", "")
-        seconds = int(asked) if asked.isdecimal() else 1
-        if not tries_left or seconds > _LONGEST_WAIT:
-            break
-        notify(f"The Qdrant server is over its rate limit; waiting for {seconds} s.")
-        time.sleep(seconds)
-    raise CorpusError(
-        "The Qdrant server is over its rate limit. What was indexed is kept; run the command again later, "
-        "or raise the cluster's limit."
-    )
-
-
-@_naming_a_full_disk()
 def _update_index(
     folder: Path, index: VectorStoreIndex, client: QdrantClient, collection: str, progress: OnProgress
 ) -> Update:
@@ -233,9 +159,7 @@ def _update_index(
         _forget(client, collection, [point for point in stored.pop(file.name, []) if point.id not in ids])
         embedded.append(file.name)
     _forget(client, collection, [point for points in stored.values() for point in points])
-    return Update(
-        embedded=tuple(embedded), unchanged=tuple(unchanged), forgotten=tuple(sorted(stored)), skipped=tuple(skipped)
-    )
+    return Update(tuple(embedded), tuple(unchanged), forgotten=tuple(sorted(stored)), skipped=tuple(skipped))
 
 
 def _points_by_file(client: QdrantClient, collection: str) -> dict[str, list[Record]]:

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
-from pathlib import Path
 from textwrap import indent
 
 import click
@@ -28,8 +27,6 @@ _HELP = "Do the passages answer it? y yes, n no, 1-9 mark one that answers (then
 def run_label(args: Namespace) -> None:
     if args.out.suffix.lower() != ".jsonl":
         raise CragError("Labels are saved as JSON Lines. Give --out a name that ends in .jsonl.")
-    if args.out.resolve() == Path(args.log).resolve():
-        raise CragError("--out is the log itself. Name another file.")
     for name in _ONLY_WITH_LLM:
         if getattr(args, name) and not args.llm:
             raise ArgumentError(None, f"--{name.replace('_', '-')} is for labelling with an LLM. Add --llm.")

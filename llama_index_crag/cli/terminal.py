@@ -6,7 +6,6 @@ import os
 import re
 import signal
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from io import TextIOWrapper
@@ -93,8 +92,7 @@ def progress_of_paid_calls(label: str) -> Iterator[Callable[[int, int], None]]:
             raise KeyboardInterrupt
         advance("", done, total)
 
-    is_main = threading.current_thread() is threading.main_thread()  # No other thread may handle signals.
-    before = {number: signal.signal(number, hold_back) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
+    before = {number: signal.signal(number, hold_back) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         with progress_bar(label) as advance:
             yield advance_or_stop

@@ -1,6 +1,5 @@
 """`crag generate`, `calibrate` and `eval`, which fit a grader to your documents and show how it does."""
 
-import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterable
@@ -35,8 +34,6 @@ _WIDEST_CELL = 60
 def run_generate(args: Namespace) -> None:
     if args.out.suffix.lower() != ".jsonl":
         raise CragError("Cases are saved as JSON Lines. Give --out a name that ends in .jsonl.")
-    if not (args.out.parent.is_dir() and os.access(args.out.parent, os.W_OK)):
-        raise CragError(f"{args.out.parent} is not a folder that can be written to. Give another --out.")
     with open_labels(args.out) as labels:
         if not all("pair" in case.metadata for case in labels.cases):
             raise CragError(f"{args.out} exists, and holds cases that crag generate did not write. Name another file.")

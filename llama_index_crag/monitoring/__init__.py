@@ -1,8 +1,4 @@
-"""Watching queries: a record of each one, the places where records go, metrics, and the content report.
-
-Pass a `Monitor` as `monitor=` to get the records. `read_log` reads them back, and `write_report` turns them into a
-page.
-"""
+"""Watching queries. Pass a `Monitor` as `monitor=` to log them, and `write_report` turns the log into a page."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -4,10 +4,9 @@ import gzip
 import io
 import json
 import os
-import sys
-import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +14,7 @@ FORMAT = 1
 Record = dict[str, Any]
 PathLike = str | os.PathLike[str]
 
-_LOCK_WAIT_SECONDS = 0.05
-_LOCK_POLL_SECONDS = 0.0005
 _GZIP = b"\x1f\x8b"
-_START = '{"format":'
-_MOST_FOREIGN_LINES = 1000
-"""How many foreign lines may open a log, as when it was cut out of an application's output."""
 
 
 class JsonLines:
@@ -31,15 +25,13 @@ class JsonLines:
 
     Args:
         path: The log file, which is plain text. It is created with any missing folders, and only its owner can read it.
-
-    Attributes:
-        path: The file's absolute path.
     """
 
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path).expanduser().absolute()
         if self.path.suffix == ".gz":
             raise ValueError(f"A log is written as plain text, so {path} would mislead. Compress it once rotated.")
+        self._last_write_was_whole = False
 
     def __repr__(self) -> str:
         return f"JsonLines({str(self.path)!r})"
@@ -47,29 +39,24 @@ class JsonLines:
     def __call__(self, record: Record) -> None:
         """Append one record, and raise `OSError` if it cannot be written."""
         line = json.dumps(record, separators=(",", ":")).encode() + b"\n"
-        file = self._open()
-        try:
-            _lock(file)
-            if os.fstat(file).st_size:
-                os.lseek(file, -1, os.SEEK_END)
-                if os.read(file, 1) != b"\n":  # A writer died mid-line.
+        with self._open() as file:
+            # A crash or a full disk may have left half a line. Looking every time would race with other writers.
+            if not self._last_write_was_whole and os.fstat(file.fileno()).st_size:
+                file.seek(-1, os.SEEK_END)
+                if file.read(1) != b"\n":
                     line = b"\n" + line
-            if os.write(file, line) < len(line):
+            self._last_write_was_whole = file.write(line) == len(line)
+            if not self._last_write_was_whole:
                 raise OSError("only a part of the record was written; the disk may be full")
-        finally:
-            os.close(file)
 
     def check(self) -> None:
         """Create the file now if it is missing, and raise `OSError` if it cannot be written."""
-        os.close(self._open())
+        self._open().close()
 
-    def _open(self) -> int:
-        flags = os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
-        try:
-            return os.open(self.path, flags, 0o600)
-        except FileNotFoundError:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            return os.open(self.path, flags, 0o600)
+    def _open(self) -> io.FileIO:
+        """Unbuffered, so that a record is one append, which the system keeps whole."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        return io.FileIO(self.path, "a+", opener=partial(os.open, mode=0o600))
 
 
 class LogReader(Iterator[Record]):
@@ -86,38 +73,25 @@ class LogReader(Iterator[Record]):
         for path in self.paths:
             if not path.exists():
                 raise FileNotFoundError(f"There is no log at {path}. Write one with monitor= or crag ask --log.")
-            if path.is_dir():
-                raise ValueError(f"{path} is a folder. Name the log files in it.")
         self._records = (record for path in self.paths for record in self._read(path))
 
     def __next__(self) -> Record:
         return next(self._records)
 
     def _read(self, path: Path) -> Iterator[Record]:
-        foreign_lines = 0
-        is_log = False
+        skipped_before = self.skipped
+        has_records = False
         for number, line in enumerate(self._lines(path), 1):
             line = line.strip("\ufeff\0 \t\r\n")
-            if not line:
-                continue
-            value = _parse_or_none(line)
-            version = _format_of(value)
-            if version == FORMAT:
-                is_log = True
-                yield value
-                continue
-            if version > FORMAT:
-                raise ValueError(
-                    f"{path}, line {number}: the record has format {version}, and this release reads up to {FORMAT}. "
-                    "Upgrade llama-index-crag."
-                )
-            self.skipped += 1
-            foreign_lines += 1
-            is_torn_record = value is None and line != "{" and _START.startswith(line[: len(_START)])
-            is_log = is_log or is_torn_record
-            if foreign_lines > _MOST_FOREIGN_LINES and not is_log:
-                break
-        if foreign_lines and not is_log:
+            record = _parse_record(line)
+            if record is None:
+                self.skipped += bool(line)
+            elif record["format"] > FORMAT:
+                raise ValueError(f"{path}, line {number}: the record is of a later release. Upgrade llama-index-crag.")
+            else:
+                has_records = True
+                yield record
+        if self.skipped > skipped_before and not has_records:
             raise ValueError(f"{path} is not a log of queries. Write one with monitor= or crag ask --log.")
 
     def _lines(self, path: Path) -> Iterator[str]:
@@ -135,17 +109,12 @@ class LogReader(Iterator[Record]):
 def read_log(path: PathLike | Iterable[PathLike], *more: PathLike) -> LogReader:
     """Return an iterator over the records of one or more logs. Each record is a dict, as the monitor wrote it.
 
-    The files are read line by line, and may be gzipped. Lines that are damaged or hold no record are passed over, and
-    counted in the iterator's `skipped`.
+    The files are read line by line, in the order given, and may be gzipped. Damaged lines are passed over, and counted
+    in the iterator's `skipped`. A file that is no log raises `ValueError` when it is reached.
 
     Args:
         path: A log file, or a list of them.
-        *more: Further log files. All are read in the order given.
-
-    Raises:
-        FileNotFoundError: If a file is missing.
-        ValueError: If a path is a folder. It is also raised while iterating, for a file that is no log, a damaged gzip
-            file, or a record in the format of a later release.
+        *more: Further log files.
     """
     paths = [path] if isinstance(path, str | os.PathLike) else path
     return LogReader([*paths, *more])
@@ -157,10 +126,7 @@ def check_appendable(path: Path) -> None:
         start = file.read(4)
     if start.startswith(_GZIP) or _encoding_of(start) != "utf-8":
         raise ValueError(f"{path} is compressed or UTF-16, so a record would damage it.")
-    try:
-        next(read_log(path), None)
-    except ValueError:
-        raise ValueError(f"{path} holds something other than a log of queries.") from None
+    next(read_log(path), None)
 
 
 class WithoutRepeats(Iterable[Record]):
@@ -173,7 +139,7 @@ class WithoutRepeats(Iterable[Record]):
     def __iter__(self) -> Iterator[Record]:
         seen = set()
         for record in self._records:
-            key = f"{record.get('id')} {record.get('time')}"
+            key = hash(f"{record.get('id')} {record.get('time')}")  # A third of the text's size.
             if record.get("id") and key in seen:
                 self.repeats += 1
             else:
@@ -186,21 +152,6 @@ def is_fully_graded(record: Mapping[str, Any]) -> bool:
     return bool((record.get("load") or {}).get("service", "full") == "full")
 
 
-def _lock(file: int) -> None:
-    """Wait briefly, then go on: an append is atomic anyway, and without the lock at worst a blank line is added."""
-    if sys.platform != "win32":
-        import fcntl
-
-        until = time.monotonic() + _LOCK_WAIT_SECONDS
-        while time.monotonic() < until:
-            try:
-                return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                time.sleep(_LOCK_POLL_SECONDS)
-            except OSError:  # A file system without locks.
-                return
-
-
 def _encoding_of(start: bytes) -> str:
     """A log is UTF-8, unless it has passed through a tool such as PowerShell, which marks what it wrote."""
     from bs4.dammit import EncodingDetector  # Slow to import, and not needed to write a log.
@@ -208,14 +159,11 @@ def _encoding_of(start: bytes) -> str:
     return EncodingDetector.strip_byte_order_mark(start)[1] or "utf-8"
 
 
-def _format_of(value: Any) -> int:
-    """The format of a record, or 0 for anything else. An application's own lines may have a "format" too."""
-    is_record = isinstance(value, dict) and isinstance(value.get("time"), str) and "verdict" in value
-    return int(value["format"]) if is_record and isinstance(value.get("format"), int) else 0
-
-
-def _parse_or_none(line: str) -> Any:
+def _parse_record(line: str) -> Record | None:
+    """None for a damaged line, and for one that another program wrote, which may have a "format" too."""
     try:
-        return json.loads(line)
-    except (ValueError, RecursionError):
+        value = json.loads(line)
+    except ValueError:
         return None
+    is_record = isinstance(value, dict) and "time" in value and "verdict" in value
+    return value if is_record and isinstance(value.get("format"), int) else None

@@ -7,7 +7,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Protocol, Self, runtime_checkable
+from functools import partial
+from typing import TYPE_CHECKING, Self
 
 from llama_index.core.instrumentation import get_dispatcher
 from llama_index.core.instrumentation.dispatcher import Dispatcher
@@ -20,6 +21,7 @@ from llama_index_crag.correction.run import Run
 from llama_index_crag.errors import import_extra
 from llama_index_crag.monitoring.log import FORMAT, JsonLines, Record
 from llama_index_crag.runtime import tracing
+from llama_index_crag.runtime.options import checked
 from llama_index_crag.runtime.secrets import describe_error
 from llama_index_crag.text.clean import printable
 
@@ -45,21 +47,17 @@ Sink = Callable[[Record], object]
 class Monitor:
     """Gives one record for each query to each sink, and to LlamaIndex's event handlers.
 
-    The postprocessor writes the record after the correction, and an engine after the answer. It is a dictionary that is
-    safe to turn into JSON. The manual lists its keys under Formats, and the spans under Monitoring.
+    A record is a dictionary that is safe to turn into JSON. The manual lists its keys under Formats.
 
     Args:
-        *sinks: Paths of JSON Lines files, or plain functions of a record, such as `Metrics()`. They run on the query's
-            thread or event loop, so a slow one should only put the record on a queue. Under a background `Shadow`,
-            its thread calls them. A sink that fails never fails a query, and is logged at most once a minute.
+        *sinks: Paths of JSON Lines files, or plain functions of a record, such as `Metrics()`. A sink that fails never
+            fails a query, but a slow one delays it.
         text: Whether records and this package's spans hold questions, passages and answers, which are not redacted.
-            `crag label` and the report's topics need that. Even without it, a record names documents and the addresses
-            of web results, and LlamaIndex's own spans and events hold text.
+            `crag label` and the report's topics need that. Documents' names and web addresses are always logged.
     """
 
+    @checked
     def __init__(self, *sinks: Sink | str | os.PathLike[str], text: bool = False) -> None:
-        if not isinstance(text, bool):
-            raise TypeError(f"text= takes True or False, not {type(text).__name__}.")
         self.sinks = tuple(map(_as_sink, sinks))
         self.text = text
         self._log = WarningsLog()
@@ -74,17 +72,12 @@ class Monitor:
         return bool(self.sinks) or _has_handlers()
 
     def observe(self, correction: Correction, answer: str | None = None, failure: str = "") -> None:
-        """Report one query. This never raises. Each sink gets a record of its own, which it may change.
-
-        Args:
-            correction: The query's correction.
-            answer: Its answer, if that is known.
-            failure: The class name of the exception that ended it, if one did.
-        """
-        sinks = (*self.sinks, dispatch) if _has_handlers() else self.sinks
+        """Report one query. This never raises. `failure` is the class name of the exception that ended it, if any."""
+        sinks = (*self.sinks, _dispatch) if _has_handlers() else self.sinks
         moment = _now()
         for sink in sinks:
             try:
+                # Built for each sink, which may change it.
                 record = record_of(correction, text=self.text, answer=answer, failure=failure)
                 sink(record | {"time": moment})
             except Exception as error:
@@ -107,9 +100,7 @@ class CorrectionEvent(BaseEvent):
 
 
 class Metrics:
-    """A sink that turns records into OpenTelemetry metrics. It needs the extra `llama-index-crag[otel]`.
-
-    Pass it to a monitor, as in `Monitor("crag.jsonl", Metrics())`. The manual lists the metrics under Monitoring.
+    """A sink that turns records into OpenTelemetry metrics, as in `Monitor(Metrics())`. It needs the `otel` extra.
 
     Args:
         provider: The meter provider to feed. By default, and after pickling, it is the global one.
@@ -127,20 +118,15 @@ class Metrics:
         self._tokens = meter.create_counter("crag.tokens", description="LLM tokens spent on correcting")
         self._breaker = meter.create_gauge("crag.breaker.open", description="1 unless the breaker was last seen closed")
         self._budget = meter.create_gauge("crag.budget.left", description="The budget left after the last search")
-        self._duration = meter.create_histogram(
-            "crag.duration", "s", "A whole correction", explicit_bucket_boundaries_advisory=_BUCKET_SECONDS
-        )
-        self._stages = meter.create_histogram(
-            "crag.stage.duration", "s", "One stage of a correction", explicit_bucket_boundaries_advisory=_BUCKET_SECONDS
-        )
+        timer = partial(meter.create_histogram, unit="s", explicit_bucket_boundaries_advisory=_BUCKET_SECONDS)
+        self._duration = timer("crag.duration", description="A whole correction")
+        self._stages = timer("crag.stage.duration", description="One stage of a correction")
+        self._waited = timer("crag.queue.wait", description="A query's wait for the models")
         self._unseen = meter.create_counter("crag.shadow.unseen", description="Queries that shadow mode left out")
         self._service = meter.create_counter("crag.service", description="Queries, by how fully they were graded")
         self._unread = meter.create_counter("crag.unread.windows", description="Windows of text that no model read")
         self._depth = meter.create_histogram(
             "crag.queue.depth", "", "Gradings ahead of a query's", explicit_bucket_boundaries_advisory=_BUCKET_DEPTHS
-        )
-        self._waited = meter.create_histogram(
-            "crag.queue.wait", "s", "A query's wait for the models", explicit_bucket_boundaries_advisory=_BUCKET_SECONDS
         )
 
     def __reduce__(self) -> tuple[type["Metrics"], tuple[()]]:
@@ -181,19 +167,8 @@ class Metrics:
                 self._budget.set(hop["budget_left"], source)
 
 
-@runtime_checkable
-class Observer(Protocol):
-    """What can stand in for a `Monitor`."""
-
-    @property
-    def listening(self) -> bool:
-        """Whether `observe` would do anything."""
-
-    def observe(self, correction: Correction, answer: str | None = None, failure: str = "") -> None:
-        """Called once for each query. It must not raise."""
-
-
-Monitoring = Observer | str | os.PathLike[str] | Sink | None
+Observer = Monitor
+Monitoring = Monitor | str | os.PathLike[str] | Sink | None
 
 
 class WarningsLog:
@@ -223,7 +198,7 @@ class WarningsLog:
 class Reporter:
     """Where a corrector and its engines report each query: its monitor, and the package's logger."""
 
-    monitor: Observer
+    monitor: Monitor
     warnings: WarningsLog = field(default_factory=WarningsLog)
 
     @classmethod
@@ -231,9 +206,7 @@ class Reporter:
         """The reporter for the argument `monitor=`."""
         if monitor is None:
             return cls(Monitor())
-        if isinstance(monitor, Observer) and not isinstance(monitor, type):
-            return cls(monitor)
-        return cls(Monitor(monitor))
+        return cls(monitor if isinstance(monitor, Monitor) else Monitor(monitor))
 
     @property
     def tracer(self) -> tracing.Tracer | None:
@@ -241,7 +214,7 @@ class Reporter:
         handlers = (handler for each in _reached_from(tracing.dispatcher) for handler in each.span_handlers)
         if all(type(handler) is NullSpanHandler for handler in handlers):
             return None
-        return tracing.Tracer(text=isinstance(self.monitor, Monitor) and self.monitor.text)
+        return tracing.Tracer(text=self.monitor.text)
 
     def observe(self, correction: Correction, answer: str | None = None, failure: str = "") -> None:
         self.monitor.observe(correction, answer, failure)
@@ -262,10 +235,7 @@ class Reporter:
 
 
 def record_of(correction: Correction, *, text: bool = False, answer: str | None = None, failure: str = "") -> Record:
-    """The log's JSON-safe record. Without `text`, it holds nothing that could quote a question, passage or answer.
-
-    `failure` is the class name of the exception that ended the query, or "abandoned" for a stream not read to its end.
-    """
+    """The log's record. Without `text`, it holds nothing that could quote a question, passage or answer."""
     stored = stored_form(correction)
     originals = iter(correction.originals)  # In the order of the grades, the looks and the hops.
     grades = [_grade_record(grade, next(originals, _NO_ORIGINAL), text) for grade in stored["grades"]]
@@ -331,7 +301,7 @@ def _as_sink(sink: object) -> Sink:
     return sink
 
 
-def dispatch(record: Record) -> None:
+def _dispatch(record: Record) -> None:
     _dispatcher.event(CorrectionEvent(record=record))
 
 

@@ -2,8 +2,6 @@
 
 import base64
 import hashlib
-import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +12,7 @@ from markupsafe import Markup
 
 from llama_index_crag.errors import import_extra
 from llama_index_crag.runtime.files import replacing
+from llama_index_crag.text.clean import one_line
 
 SUFFIXES = (".html", ".htm")
 _OPENING = Markup(
@@ -26,7 +25,6 @@ _SCRIPT = Markup(
     ".forEach((view, place) => view.hidden = place != event.target.selectedIndex)"
 )
 """Shows the view that was chosen. It is the only script that a page may run."""
-_UNSHOWABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _COLOURS = ("#2a8f7b", "#e9b345", "#c8462f", "#a9b2bd", "#3568b0", "#8a5bab", "#333c48")
 _AXIS_LABELS = 7
 
@@ -55,10 +53,10 @@ class LineChart:
     heading: str = ""
 
     def svg(self) -> Markup:
-        titles = {"x_title": showable(self.x_label), "y_title": showable(self.y_label)}
+        titles = {"x_title": one_line(self.x_label), "y_title": one_line(self.y_label)}
         chart = _new_chart("XY", height=440, margin_bottom=45, **titles)
         for name, points in self.series.items():
-            chart.add(showable(name), [(float(x), float(y)) for x, y in points], dots_size=6 if len(points) == 1 else 2)
+            chart.add(one_line(name), [(float(x), float(y)) for x, y in points], dots_size=6 if len(points) == 1 else 2)
         return _inline_svg(chart)
 
 
@@ -83,9 +81,9 @@ def check_overwrite(path: Path, openings: tuple[str, ...], otherwise: str) -> No
             raise ValueError(f"Writing {path} would overwrite {otherwise}. Choose another name.")
 
 
-def write_page(path: str | os.PathLike[str], title: str, sections: Iterable[Section]) -> None:
+def write_page(path: Path, title: str, sections: Iterable[Section]) -> None:
     """Write `sections` from top to bottom. Charts need the `cli` extra."""
-    write_template(Path(path), "page.html", title=title, sections=sections)
+    write_template(path, "page.html", title=title, sections=sections)
 
 
 def write_template(path: Path, template: str, **values: object) -> None:
@@ -120,16 +118,11 @@ def share_chart(labels: Sequence[str], series: Mapping[str, Sequence[float]]) ->
     return _inline_svg(chart)
 
 
-def showable(text: str) -> str:
-    """The text with a space for each control character, direction override, and what UTF-8 or XML cannot hold."""
-    return _UNSHOWABLE.sub(" ", text)
-
-
 def _format_value(value: object) -> str:
     """How a template prints a value, before Jinja escapes it."""
     if isinstance(value, int | float):
         return f"{value:,.3f}".rstrip("0").rstrip(".")
-    return value if isinstance(value, Markup) else showable(str(value))
+    return value if isinstance(value, Markup) else one_line(str(value))
 
 
 def _new_chart(kind: str, **options: Any) -> Any:

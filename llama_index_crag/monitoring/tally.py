@@ -1,17 +1,16 @@
 """Summing a log for the report."""
 
-import re
+import sys
 from array import array
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, timedelta
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from llama_index_crag.monitoring.log import is_fully_graded
-from llama_index_crag.monitoring.pages import showable
+from llama_index_crag.monitoring.log import Record, is_fully_graded
 
 KINDS = ("Covered", "Unsure", "Gap", "Stale")
 """What a request shows about the documents. `_kind_of` decides."""
@@ -25,26 +24,14 @@ SPENDING = {
     "timeouts": "Timeouts",
 }
 MOST_TENANTS = 50
-_MOST_STAGES = 30
-_MOST_PERIODS = 1024
-_WIDER_PERIOD = {1: 6, 6: 24, 24: 168}
+_PERIODS = {1: "hour", 6: "6 hours", 24: "day", 168: "week", 336: "2 weeks", 672: "4 weeks", 2184: "13 weeks"}
 _VERDICTS = {"correct": COVERED, "ambiguous": UNSURE, "incorrect": GAP}
 _PARTIAL = "answered_in_part"
 _OUTCOMES = {"answered_from_documents": COVERED, "answered_from_fallback": GAP, _PARTIAL: GAP, "refused": GAP}
 _GRADED_REQUESTS = ("fact", "broad")
 _LONGEST_TEXT = 300
-_LONGEST_URL = 1000
-_WEB = re.compile(r"https?://\S+", re.IGNORECASE | re.ASCII)
-_NOTICEABLE_WAIT = 0.01
-"""Seconds. Even an idle queue takes a moment to pass."""
 _EPOCH = datetime(1, 1, 1, tzinfo=UTC)
-
-
-class LoggedLoad(NamedTuple):
-    queue_depth: float
-    waited: float
-    service: str
-    unread_windows: float
+"""Hours are counted from it. It was a Monday, so weeks start on one."""
 
 
 class LoggedQuestion(NamedTuple):
@@ -56,92 +43,33 @@ class LoggedQuestion(NamedTuple):
     """The web pages that were graded Correct."""
 
 
-Questions = dict[str, list[LoggedQuestion]]
-"""Each time that a question was asked, under its words in lower case."""
-
-
 class LoggedQuery(NamedTuple):
-    """What the report needs from one record, checked and cut to size."""
+    """What the report needs from one record."""
 
-    day: date
-    hour: int
-    """Hours since the start of the calendar, which was a Monday."""
-    tenant: str
+    time: datetime
     kind: int | None
     """A place in KINDS, or None for a request that passed through, failed, or has neither grades nor an outcome."""
-    outcome: str
-    shadow: bool
     question: LoggedQuestion
-    stale: Mapping[str, str]
+    stale: dict[str, str]
     """The reason why each stale document is out of date."""
-    searches: int
-    spending: tuple[float, ...]
-    timings: Mapping[str, float]
+    sums: dict[str, float]
+    timings: dict[str, float]
     """Seconds by stage, and under "" for the whole correction."""
-    load: LoggedLoad | None
-    sampled_out: int
-    dropped: int
-    """This and `sampled_out` count the queries that shadow mode left out since the tenant's last record."""
+    queue: dict[str, float]
 
 
-class Timeline:
+class Timeline(NamedTuple):
     """`periods` maps the first hour of each period that had a judged request to its counts, in the order of KINDS."""
 
-    def __init__(self, hours: int = 1) -> None:
-        self.hours = hours
-        self.periods: dict[int, list[int]] = {}
-
-    def add(self, hour: int, kind: int) -> None:
-        self._counts(hour)[kind] += 1
-        if len(self.periods) > _MOST_PERIODS:
-            wider = self.within(_MOST_PERIODS)
-            self.hours = wider.hours
-            self.periods = wider.periods
-
-    def within(self, most: int) -> "Timeline":
-        """The same counts in at most `most` periods."""
-        if len(self.periods) <= most:
-            return self
-        wider = Timeline(_WIDER_PERIOD.get(self.hours, self.hours * 2))
-        for hour, counts in self.periods.items():
-            total = wider._counts(hour)
-            total[:] = map(sum, zip(total, counts, strict=True))
-        return wider.within(most)
+    hours: int
+    periods: dict[int, list[int]]
 
     def label(self, hour: int) -> str:
-        start = datetime.min + timedelta(hours=hour)
-        return start.isoformat(" ", "minutes") if self.hours < 24 else start.date().isoformat()
+        return (_EPOCH + timedelta(hours=hour)).strftime("%Y-%m-%d %H:%M" if self.hours < 24 else "%Y-%m-%d")
 
     @property
     def unit(self) -> str:
-        named = {1: "hour", 6: "6 hours", 24: "day", 168: "week"}
-        return named.get(self.hours, f"{self.hours // 168} weeks")
-
-    def _counts(self, hour: int) -> list[int]:
-        return self.periods.setdefault(hour - hour % self.hours, [0] * len(KINDS))
-
-
-@dataclass
-class LoadTally:
-    """How the local models coped with the requests that asked them."""
-
-    stepped_down: int = 0
-    shed: int = 0
-    partly_read: int = 0
-    depths: list[float] = field(default_factory=list)
-    waits: list[float] = field(default_factory=list)
-
-    def add(self, load: LoggedLoad) -> None:
-        self.stepped_down += load.service == "stepped_down"
-        self.shed += load.service == "shed"
-        self.partly_read += load.unread_windows > 0
-        self.depths.append(load.queue_depth)
-        self.waits.append(load.waited)
-
-    @property
-    def is_notable(self) -> bool:
-        has_queued = any(self.depths) or max(self.waits, default=0) >= _NOTICEABLE_WAIT
-        return has_queued or any((self.stepped_down, self.shed, self.partly_read))
+        return _PERIODS[self.hours]
 
 
 @dataclass
@@ -153,52 +81,50 @@ class StaleDocument:
 
 
 class Tally:
-    """The sums behind one view of the page."""
+    """The sums behind one view of the page. Numbers are kept in arrays, since a log may hold millions of records."""
 
     def __init__(self) -> None:
-        self.requests = self.refused = self.partial = self.shadow = self.searches = 0
-        self.without_text = self.without_outcome = self.sampled_out = self.dropped = 0
-        self.first = date.max
-        self.last = date.min
-        self.kinds = [0] * len(KINDS)
-        self.timeline = Timeline()
-        self.gaps: Questions = defaultdict(list)
-        self.unsure: Questions = defaultdict(list)
+        self.requests = 0
+        self.days: set[date] = set()
+        self.hours_by_kind = [array("l") for _ in KINDS]
+        self.sums: Counter[str] = Counter()
+        self.gaps: list[LoggedQuestion] = []
+        self.unsure: list[LoggedQuestion] = []
         self.stale: dict[str, StaleDocument] = defaultdict(StaleDocument)
-        self.spending = [0.0] * len(SPENDING)
-        self.timings: dict[str, array[float]] = defaultdict(lambda: array("d"))
-        self.load = LoadTally()
+        self.timings: dict[str, array[float]] = defaultdict(lambda: array("f"))
+        self.queue: dict[str, array[float]] = defaultdict(lambda: array("f"))
 
     def add(self, query: LoggedQuery) -> None:
         self.requests += 1
-        self.refused += query.question.refused
-        self.partial += query.outcome == _PARTIAL
-        self.shadow += query.shadow
-        self.searches += query.searches
-        self.sampled_out += query.sampled_out
-        self.dropped += query.dropped
-        if query.load:
-            self.load.add(query.load)
-        self.first = min(self.first, query.day)
-        self.last = max(self.last, query.day)
-        for place, amount in enumerate(query.spending):
-            self.spending[place] += amount
+        self.days.add(query.time.date())
+        self.sums.update(query.sums)
         for name, seconds in query.timings.items():
-            if name in self.timings or len(self.timings) <= _MOST_STAGES:
-                self.timings[name].append(seconds)
+            self.timings[name].append(seconds)
+        for name, amount in query.queue.items():
+            self.queue[name].append(amount)
         for name, reason in query.stale.items():
             self.stale[name].retrieved += 1
             self.stale[name].unanswered += query.kind == STALE
             self.stale[name].reason = reason
         if query.kind is not None:
-            self.kinds[query.kind] += 1
-            self.timeline.add(query.hour, query.kind)
-            self.without_outcome += not query.outcome
-        if not query.question.text:
-            self.without_text += query.kind == GAP
-        elif query.kind in (GAP, UNSURE):
-            questions = self.gaps if query.kind == GAP else self.unsure
-            questions[query.question.text.casefold().rstrip("?!. ")].append(query.question)
+            self.hours_by_kind[query.kind].append((query.time - _EPOCH) // timedelta(hours=1))
+        if query.question.text and query.kind in (GAP, UNSURE):
+            (self.gaps if query.kind == GAP else self.unsure).append(query.question)
+
+    @property
+    def kinds(self) -> list[int]:
+        """How many requests there are of each of KINDS."""
+        return [len(hours) for hours in self.hours_by_kind]
+
+    def timeline(self, most: int = 1024) -> Timeline:
+        """The judged requests over time, in the shortest periods of which there are at most `most`."""
+        busy = set().union(*self.hours_by_kind)
+        width = next((width for width in _PERIODS if len({hour // width for hour in busy}) <= most), max(_PERIODS))
+        periods: dict[int, list[int]] = defaultdict(lambda: [0] * len(KINDS))
+        for kind, hours in enumerate(self.hours_by_kind):
+            for hour in hours:
+                periods[hour - hour % width][kind] += 1
+        return Timeline(width, periods)
 
     def share(self, *kinds: int) -> str:
         """The percentage of the judged requests that are of these kinds."""
@@ -223,87 +149,77 @@ def quantile(amounts: Sequence[float], share: float) -> float:
 @dataclass
 class Tallies:
     everyone: Tally = field(default_factory=Tally)
-    tenants: dict[str, Tally] = field(default_factory=dict)
-    """The first MOST_TENANTS in the log."""
-    others: Tally = field(default_factory=Tally)
+    tenants: dict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
+    """The first MOST_TENANTS in the log, and one for the rest."""
     unreadable: int = 0
-    left_out: set[str] = field(default_factory=set)
-    """In a report on one tenant, the others."""
 
 
-def tally(records: Iterable[Mapping[str, Any]], tenant: str | None = None) -> Tallies:
+def tally(records: Iterable[Record], tenant: str | None = None) -> Tallies:
     """Sum the records for everyone and for each tenant, or for `tenant` alone."""
     tallies = Tallies()
     for record in records:
+        name = "" if record.get("tenant") is None else str(record["tenant"])
+        if tenant not in (None, name):
+            continue
         try:
             query = _read_query(record)
-        except (AttributeError, KeyError, OverflowError, TypeError, ValueError):  # A field is missing or malformed.
+        except (AttributeError, KeyError, TypeError, ValueError):  # A field is missing or malformed.
             tallies.unreadable += 1
             continue
-        if tenant is None:
-            tallies.everyone.add(query)
-            if query.tenant not in tallies.tenants and len(tallies.tenants) < MOST_TENANTS:
-                tallies.tenants[query.tenant] = Tally()
-            tallies.tenants.get(query.tenant, tallies.others).add(query)
-        elif query.tenant == tenant:
-            tallies.everyone.add(query)
-        else:
-            tallies.left_out.add(query.tenant)
+        tallies.everyone.add(query)
+        has_own_view = name in tallies.tenants or len(tallies.tenants) < MOST_TENANTS
+        tallies.tenants[name if has_own_view else "(other tenants)"].add(query)
     return tallies
 
 
-def _read_query(record: Mapping[str, Any]) -> LoggedQuery:
-    time = datetime.fromisoformat(record["time"])
-    time = time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
+def _read_query(record: Record) -> LoggedQuery:
     is_question = not record.get("failure") and record.get("request", "fact") in _GRADED_REQUESTS
     outcome = _outcome_of(record)
-    usage = record.get("usage") or {}
-    unseen = record.get("unseen") or {}
-    timings = {"": _checked_amount(record["seconds"])}
-    for stage in record.get("stages") or ():
-        name = _shortened(stage["name"]) or "unnamed"
-        timings[name] = timings.get(name, 0) + _checked_amount(stage["seconds"])
-    stale = {_document_of(grade): grade["stale"] for grade in record.get("grades") or () if grade.get("stale")}
+    kind = _kind_of(record, outcome) if is_question else None
+    question = _read_question(record)
+    load = record.get("load") or {}
+    sums = {
+        "refused": question.refused,
+        "partial": outcome == _PARTIAL,
+        "shadow": bool(record.get("shadow")),
+        "searches": len(record.get("hops", ())),
+        "without_outcome": kind is not None and not outcome,
+        "without_text": kind == GAP and not question.text,
+        "stepped_down": load.get("service") == "stepped_down",
+        "shed": load.get("service") == "shed",
+        "partly_read": bool(load.get("unread_windows")),
+        **{name: int(count) for name, count in record.get("unseen", {}).items()},
+        **{name: float(record.get("usage", {}).get(name, 0)) for name in SPENDING},
+    }
+    timings = {"": float(record["seconds"])}
+    for stage in record.get("stages", ()):
+        timings[stage["name"]] = timings.get(stage["name"], 0) + stage["seconds"]
+    stale = {_document_of(grade): grade["stale"] for grade in record.get("grades", ()) if grade.get("stale")}
     return LoggedQuery(
-        day=time.date(),
-        hour=(time - _EPOCH).days * 24 + time.hour,
-        tenant="" if record.get("tenant") is None else str(record["tenant"]),
-        kind=_kind_of(record, outcome) if is_question else None,
-        outcome=outcome,
-        shadow=bool(record.get("shadow")),
-        question=_read_question(record),
+        time=datetime.fromisoformat(record["time"]).astimezone(UTC),
+        kind=kind,
+        question=question,
         stale={name: "" if reason is True else _shortened(reason) for name, reason in stale.items()},
-        searches=len(record.get("hops") or ()),
-        spending=tuple(_checked_amount(usage.get(key) or 0) for key in SPENDING),
+        sums=sums,
         timings=timings,
-        load=_read_load(record["load"]) if record.get("load") else None,
-        sampled_out=int(_checked_amount(unseen.get("sampled_out", 0))),
-        dropped=int(_checked_amount(unseen.get("dropped", 0))),
+        queue={name: float(load.get(name, 0)) for name in ("queue_depth", "waited")} if load else {},
     )
 
 
-def _read_question(record: Mapping[str, Any]) -> LoggedQuestion:
-    best = max(record.get("grades") or (), key=lambda grade: float(grade.get("score") or 0), default=None)
-    results = (grade for hop in record.get("hops") or () for grade in hop.get("grades", ()))
+def _read_question(record: Record) -> LoggedQuestion:
+    """Names and addresses recur, so they are interned to save memory."""
+    best = max(record.get("grades", ()), key=lambda grade: float(grade.get("score") or 0), default=None)
+    results = (grade for hop in record.get("hops", ()) for grade in hop.get("grades", ()))
     urls = dict.fromkeys(grade.get("url") or "" for grade in results if grade.get("verdict") == "correct")
     return LoggedQuestion(
         text=_shortened(record.get("question") or ""),
         refused=bool(record.get("refused")) and not record.get("failure"),
-        nearest=_document_of(best) if best else "",
-        pages=tuple(url for url in urls if len(url) <= _LONGEST_URL and _WEB.fullmatch(showable(url))),
+        nearest=sys.intern(_document_of(best)) if best else "",
+        pages=tuple(sys.intern(url) for url in urls if url.startswith(("http://", "https://"))),
     )
 
 
-def _read_load(load: Mapping[str, Any]) -> LoggedLoad:
-    return LoggedLoad(
-        queue_depth=_checked_amount(load.get("queue_depth", 0)),
-        waited=_checked_amount(load.get("waited", 0)),
-        service=load.get("service", "full"),
-        unread_windows=_checked_amount(load.get("unread_windows", 0)),
-    )
-
-
-def _outcome_of(record: Mapping[str, Any]) -> str:
+def _outcome_of(record: Record) -> str:
     """How the question ended, or "" if the record does not say."""
     if (outcome := record.get("outcome")) in _OUTCOMES:
         return str(outcome)
@@ -315,7 +231,7 @@ def _outcome_of(record: Mapping[str, Any]) -> str:
     return "refused" if has_evidence or record["verdict"] == "correct" else ""
 
 
-def _kind_of(record: Mapping[str, Any], outcome: str) -> int | None:
+def _kind_of(record: Record, outcome: str) -> int | None:
     """The outcome decides where there is one, and otherwise the verdict."""
     by_verdict = _VERDICTS[record["verdict"]]
     # A hurried verdict also chose the evidence. So under load an outcome counts only if the generator got every node.
@@ -330,15 +246,9 @@ def _kind_of(record: Mapping[str, Any], outcome: str) -> int | None:
     return None if record.get("ungraded") else by_verdict
 
 
-def _document_of(grade: Mapping[str, Any]) -> str:
+def _document_of(grade: Record) -> str:
     return _shortened(grade.get("document") or grade.get("source_id") or "")
 
 
 def _shortened(text: str) -> str:
     return " ".join(text[:_LONGEST_TEXT].split())
-
-
-def _checked_amount(value: float) -> float:
-    if not 0 <= value < 1e15:
-        raise ValueError(value)
-    return value

@@ -1,12 +1,9 @@
-"""Grouping questions into topics, by their meaning or by the words that they share.
-
-Each question becomes a vector. Groups are then joined by average linkage while their mean cosine is high enough.
-"""
+"""Grouping questions into topics, by their meaning or by the words that they share."""
 
 import logging
 import random
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -16,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llama_index_crag.errors import ModelError
-from llama_index_crag.monitoring.tally import LoggedQuestion, Questions
+from llama_index_crag.monitoring.tally import LoggedQuestion
 from llama_index_crag.text.words import content_words
 
 _logger = logging.getLogger(__name__)
@@ -61,11 +58,14 @@ class Counted(NamedTuple):
         return self.asked[0].text
 
 
-def sample(questions: Questions, size: int) -> list[Counted]:
+def sample(requests: list[LoggedQuestion], size: int) -> list[Counted]:
     """At most `size` questions: the frequent ones, and a draw of the rest that keeps a topic's sum right on average."""
+    questions = defaultdict(list)
+    for request in requests:
+        questions[request.text.casefold().rstrip("?!. ")].append(request)
     if len(questions) <= size:
         return [Counted(asked, len(asked)) for asked in questions.values()]
-    often = sum(map(len, questions.values())) / size
+    often = len(requests) / size
     frequent = [Counted(asked, len(asked)) for asked in questions.values() if len(asked) >= often]
     rare = [asked for asked in questions.values() if len(asked) < often]
     random.Random(0).shuffle(rare)
@@ -112,7 +112,7 @@ def _embed_words(texts: list[str]) -> NDArray[np.float32]:
 
 
 def _cluster(likeness: NDArray[np.float32], least: float) -> list[list[int]]:
-    """The rows of each group."""
+    """The rows of each group. Groups are joined while their mean cosine is at least `least`."""
     from scipy.cluster.hierarchy import fcluster, linkage  # Slow to import.
 
     if len(likeness) < 2:

@@ -1,7 +1,6 @@
 """Finding out whether the share of gaps, or of unsure or stale requests, has lately risen beyond chance."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 from math import sqrt
 from typing import NamedTuple
@@ -23,23 +22,8 @@ class _Share(NamedTuple):
         return self.hits / self.total
 
 
-@dataclass(frozen=True)
-class Rise:
-    kind: str
-    since: str
-    before: float
-    now: float
-    requests: int
-
-    def __str__(self) -> str:
-        return (
-            f"{self.kind} have risen beyond chance: {self.now:.0%} of the {self.requests:,} judged requests since "
-            f"{self.since} UTC, against {self.before:.0%} before."
-        )
-
-
-def rises(timeline: Timeline) -> list[Rise]:
-    """Find the kinds of request whose share has lately risen beyond chance.
+def rises(timeline: Timeline) -> list[str]:
+    """A warning for each kind of request whose share has lately risen beyond chance.
 
     The last 1, 2, 4, ... periods are each compared with all earlier periods by a one-sided Fisher's exact test.
     Bonferroni's correction keeps the chance of a false alarm at 1% over all comparisons. Where the earlier periods
@@ -55,8 +39,10 @@ def rises(timeline: Timeline) -> list[Rise]:
         if any(_p_value(shares, window) * len(windows) * len(_WATCHED) < _FALSE_ALARMS for window in worse):
             start = _start_of_rise(shares)
             lately = _pooled(shares[start:])
-            since = timeline.label(hours[start])
-            found.append(Rise(name, since, before=_pooled(shares[:start]).rate, now=lately.rate, requests=lately.total))
+            found.append(
+                f"{name} have risen beyond chance: {lately.rate:.0%} of the {lately.total:,} judged requests since "
+                f"{timeline.label(hours[start])} UTC, against {_pooled(shares[:start]).rate:.0%} before."
+            )
     return found
 
 

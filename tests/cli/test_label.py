@@ -76,6 +76,13 @@ def test_a_log_without_text_says_how_to_get_one(crag, tmp_path):
     assert run.status == 1 and "text=True" in run.err
 
 
+def test_the_log_itself_is_not_overwritten(crag, tmp_path, monkeypatch):
+    log = write_log(tmp_path / "log.jsonl")
+    before = log.read_bytes()
+    monkeypatch.setattr(sys, "stdin", io.StringIO("y"))
+    assert (crag("label", log, "--out", log).status, log.read_bytes()) == (1, before)
+
+
 def test_a_terminal_needs_no_enter_and_a_kill_loses_nothing(tmp_path):
     pty = pytest.importorskip("pty")
     termios = pytest.importorskip("termios")

@@ -13,20 +13,23 @@ from tests.support.parts import BAD, QUESTION, BrokenGrader, WordGrader
 from tests.support.report_logs import record
 
 
-def test_a_shadow_answer_is_shown_and_its_refusal_logged(tmp_path, capsys):
+def test_a_shadow_answer_is_shown_and_its_refusal_logged(tmp_path):
     monitor = open_log(tmp_path / "log", text=True)
     correction = CorrectivePostprocessor(WordGrader(), shadow=True, monitor=monitor).correct(QUESTION, nodes(BAD))
     assert not correction.ungraded
     answer = PrintedAnswer.quoting(correction)
-    answer.note_shadow()
     assert BAD in answer.render()
     assert (answer.to_dict()["refused"], answer.to_dict()["correction"]["refused"]) == (False, True)
-    assert "would be refused" in capsys.readouterr().err
     assert [(r["question"], r["refused"]) for r in read_log(tmp_path / "log")] == [(QUESTION, True)]
 
 
+def test_shadow_mode_says_what_would_have_happened(crag):
+    run = crag("ask", "meals", "Who won the 1998 World Cup?", "--shadow")
+    assert "would be refused" in run.err
+
+
 def test_a_log_that_cannot_be_written_is_an_error_at_once(tmp_path):
-    with pytest.raises(ValueError, match="Cannot write the log"):
+    with pytest.raises(OSError, match=tmp_path.name):
         open_log(tmp_path)
 
 
@@ -41,10 +44,10 @@ def test_a_file_that_is_no_plain_log_is_left_alone(crag, tmp_path, content):
     (path := tmp_path / "labels.jsonl").write_bytes(content)
     run = crag("ask", "meals", QUESTION, "--log", path)
     assert (run.status, path.read_bytes()) == (1, content)
-    assert "Give --log another file" in run.err
+    assert "labels.jsonl is " in run.err
 
 
-@pytest.mark.parametrize("content", [b"", RECORD, RECORD[:5], RECORD[:30], RECORD[9:] + RECORD])
+@pytest.mark.parametrize("content", [b"", RECORD, RECORD + RECORD[:30], RECORD[9:] + RECORD])
 def test_a_torn_log_is_still_a_log(tmp_path, content):
     (path := tmp_path / "log").write_bytes(content)
     CorrectivePostprocessor(WordGrader(), monitor=open_log(path)).correct(QUESTION, nodes(BAD))

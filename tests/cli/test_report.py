@@ -30,21 +30,18 @@ def test_one_tenants_files_hold_nothing_of_another(crag, tmp_path):
     for name in ("page.html", "gaps.csv"):
         text = (tmp_path / name).read_text(encoding="utf-8")
         assert [word in text for word in ("Gift", "Parking", "southern")] == [True, False, False]
-    assert (
-        "no record of the tenant 'west'. Its tenants are 'north', 'southern'."
-        in crag("report", log, *options, "west").err
-    )
+    assert "no record of the tenant 'west'." in crag("report", log, *options, "west").err
 
 
 @pytest.mark.parametrize(
     ("out", "csv"),
-    [("log.jsonl", "b"), ("a", "log.jsonl"), ("soft", "b"), ("hard", "b"), ("a", "a"), ("a.html", "older.jsonl")],
+    [("a.html", "log.jsonl"), ("soft.html", "b"), ("hard.html", "b"), ("a.html", "older.jsonl")],
 )
 def test_no_log_is_overwritten(crag, tmp_path, out, csv):
     log = write_log(tmp_path, [record()])
     before = log.read_bytes()
-    (tmp_path / "soft").symlink_to(log)
-    (tmp_path / "hard").hardlink_to(log)
+    (tmp_path / "soft.html").symlink_to(log)
+    (tmp_path / "hard.html").hardlink_to(log)
     (tmp_path / "older.jsonl").write_bytes(before)
     result = crag("report", log, "--out", tmp_path / out, "--csv", tmp_path / csv)
     assert result.status == 1

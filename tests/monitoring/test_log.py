@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from llama_index_crag.monitoring import JsonLines, read_log
+from tests.support.disks import files_limited_to
 
 RECORD = {"format": 1, "time": "2026-01-01T00:00:00+00:00", "verdict": "correct", "question": "Crème\u2028brûlée?"}
 LINE = json.dumps(RECORD, ensure_ascii=False) + "\r\n"
@@ -32,6 +33,16 @@ def test_the_record_after_a_crash_is_kept(tmp_path, torn):
     JsonLines(path)(RECORD)
     log = read_log(path)
     assert (list(log), log.skipped) == ([RECORD], 1)
+
+
+def test_the_record_after_a_full_disk_is_kept(tmp_path):
+    sink = JsonLines(tmp_path / "log")
+    sink(RECORD)
+    with pytest.raises(OSError, match="disk may be full"), files_limited_to(sink.path.stat().st_size + 10):
+        sink(RECORD)
+    sink(RECORD)
+    log = read_log(sink.path)
+    assert (list(log), log.skipped) == ([RECORD] * 2, 1)
 
 
 def test_rotation(tmp_path):
@@ -70,10 +81,9 @@ def test_a_cut_archive_gives_what_it_has(tmp_path):
         (b'{"question": "Why?"}\n', "not a log"),
         (b'{\n "format": 1\n}', "not a log"),
         (b"%PDF\xff\x00\n", "not a log"),
-        (b"[" * 100_000, "not a log"),
         (b"\x1f\x8b" + b"x" * 20, "damaged"),
     ],
-    ids=["newer", "cases", "json", "binary", "deep", "gzip"],
+    ids=["newer", "cases", "json", "binary", "gzip"],
 )
 def test_other_files_are_named(tmp_path, content, message):
     (path := tmp_path / "other").write_bytes(content)

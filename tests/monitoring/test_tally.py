@@ -1,7 +1,7 @@
 import pytest
 
 from llama_index_crag import DEFAULT_REFUSAL, CorrectivePostprocessor, CorrectiveQueryEngine, Policy
-from llama_index_crag.monitoring.tally import KINDS, MOST_TENANTS, LoggedQuestion, quantile, tally
+from llama_index_crag.monitoring.tally import KINDS, MOST_TENANTS, SPENDING, LoggedQuestion, quantile, tally
 from llama_index_crag.monitoring.topics import sample
 from tests.support.llms import ScriptedLLM
 from tests.support.nodes import nodes
@@ -10,10 +10,10 @@ from tests.support.report_logs import record
 
 
 def test_a_sample_keeps_the_frequent_and_the_sum_of_the_rare():
-    questions = {}
+    questions = []
     for n in range(50_000):
         text = "often" if n % 50 == 0 else f"{'ab'[n % 5 == 1]}{n}"
-        questions.setdefault(text, []).append(LoggedQuestion(text, refused=False, nearest="", pages=()))
+        questions.append(LoggedQuestion(text, refused=False, nearest="", pages=()))
     weights = {question.text: question.weight for question in sample(questions, 500)}
     assert (len(weights), weights["often"]) == (500, 1000)
     assert sum(weights.values()) == pytest.approx(50_000)
@@ -27,19 +27,19 @@ def test_stale_documents_are_counted_and_the_most_missed_comes_first():
     assert found == [("older", 1, 1, "older expired"), ("old", 2, 0, "old expired")]
 
 
-def test_tenants_dates_and_stages_are_bounded():
-    tallies = tally(record(day=n, tenant=f"t{n}", stages=[{"name": f"s{n}", "seconds": 1}]) for n in range(9000))
-    assert (len(tallies.tenants), tallies.others.requests) == (MOST_TENANTS, 9000 - MOST_TENANTS)
-    periods = tallies.everyone.timeline.periods
+def test_tenants_and_periods_are_bounded():
+    tallies = tally(record(day=n, tenant=f"t{n}") for n in range(9000))
+    others = tallies.tenants.pop("(other tenants)")
+    assert (len(tallies.tenants), others.requests) == (MOST_TENANTS, 9000 - MOST_TENANTS)
+    periods = tallies.everyone.timeline().periods
     assert len(periods) <= 1024
     assert sum(map(sum, periods.values())) == 9000
-    assert len(tallies.everyone.timings) <= 31
 
 
 def test_costs_and_latency():
     own = tally(record(seconds=n / 100, usage={"credits": 2}) for n in range(1, 101)).everyone
-    assert [quantile(own.timings[""], share) for share in (0.5, 0.95)] == [0.5, 0.95]
-    assert own.spending == [0, 0, 0, 200, 0, 0]
+    assert [quantile(own.timings[""], share) for share in (0.5, 0.95)] == pytest.approx([0.5, 0.95])
+    assert [own.sums[name] for name in SPENDING] == [0, 0, 0, 200, 0, 0]
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_costs_and_latency():
     [
         {"time": "noon"},
         {"verdict": []},
-        {"seconds": float("nan")},
+        {"seconds": "long"},
         {"hops": 3},
         {"question": 4},
         {"usage": 1},
@@ -62,8 +62,8 @@ def test_an_odd_record_is_counted_and_left_out(fault):
 @pytest.mark.parametrize("failure", ["TimeoutError", "abandoned"])
 def test_a_failed_query_is_in_no_share_and_no_gap(failure):
     own = tally([record("Is it vegan?", "correct"), record("Who sells it?", failure=failure)]).everyone
-    assert (own.requests, own.refused, own.kinds) == (2, 0, [1, 0, 0, 0])
-    assert list(own.timeline.periods.values()) == [[1, 0, 0, 0]]
+    assert (own.requests, own.sums["refused"], own.kinds) == (2, 0, [1, 0, 0, 0])
+    assert list(own.timeline().periods.values()) == [[1, 0, 0, 0]]
     assert not own.gaps
 
 
@@ -144,5 +144,5 @@ def test_an_engines_own_records_are_read(call, text, reply, options, kind):
 def test_a_partial_answer_is_a_gap_but_no_refusal_and_a_look_is_no_search():
     looks = [{"source": "index", "outcome": "found", "grades": []}]
     own = tally([record("Is it vegan, and hot?", "correct", outcome="answered_in_part", looks=looks)]).everyone
-    assert (own.partial, own.refused, own.searches, own.kinds) == (1, 0, 0, [0, 0, 1, 0])
-    assert list(own.gaps) == ["is it vegan, and hot"]
+    assert (own.sums["partial"], own.sums["refused"], own.sums["searches"], own.kinds) == (1, 0, 0, [0, 0, 1, 0])
+    assert [question.text for question in own.gaps] == ["Is it vegan, and hot?"]

@@ -8,7 +8,7 @@ from llama_index_crag.monitoring.trends import _p_value, _Share, rises
 
 
 def timeline(rng, rates, daily, kind=2):
-    days = Timeline(24)
+    days = Timeline(24, {})
     for day, rate in enumerate(rates):
         counts = days.periods[24 * (739_000 + day)] = [0] * 4
         counts[kind] = int(rng.binomial(daily, rate))
@@ -28,15 +28,14 @@ def test_steady_traffic_rarely_warns_even_when_days_differ(daily, swing):
 def test_a_rise_is_found_and_a_fall_is_not(kind, name):
     rng = np.random.default_rng(0)
     [rise] = rises(timeline(rng, [0.1] * 26 + [0.25] * 4, 100, kind))
-    assert (rise.kind, rise.requests) == (name, 400)
+    assert rise.startswith(name) and "of the 400 judged requests" in rise
     assert rises(timeline(rng, [0.25] * 26 + [0.1] * 4, 100, kind)) == []
 
 
 @pytest.mark.parametrize(("lately", "warnings"), [([76, 0, 24, 0], []), ([20, 0, 80, 0], ["Gaps"])])
 def test_unsure_requests_that_outcomes_settle_are_no_rise(lately, warnings):
-    days = Timeline(24)
-    days.periods = {24 * (739_000 + day): [30, 60, 10, 0] if day < 26 else lately for day in range(30)}
-    assert [rise.kind for rise in rises(days)] == warnings
+    days = Timeline(24, {24 * (739_000 + day): [30, 60, 10, 0] if day < 26 else lately for day in range(30)})
+    assert [rise.split()[0] for rise in rises(days)] == warnings
 
 
 def test_the_chance_of_a_rise_is_the_hypergeometric_tail():
