@@ -26,7 +26,7 @@ from suites import CaseRetriever, arguments, nodes_of, percent, print_table, rea
 from llama_index_crag import CorrectiveQueryEngine, correction_of
 from llama_index_crag.encoder.embedding import LocalEmbedding
 from llama_index_crag.encoder.loading import load_models
-from llama_index_crag.encoder.model import TokenizedText, relevance
+from llama_index_crag.encoder.model import relevance
 from llama_index_crag.encoder.spec import CROSS_ENCODER, ModelSpec
 
 PLAIN, OURS, TOP_5, RERANKER = "plain", "ours", "plain, top 5", "reranker"
@@ -92,8 +92,8 @@ def rerank(question):
     """The best five of the top 20, by the cross-encoder, whose logits become their scores."""
     [model] = load_models(ModelSpec.of(CROSS_ENCODER, "classification"))
     nodes = question.index.as_retriever(similarity_top_k=20).retrieve(question.case["question"])
-    texts = [TokenizedText(node.get_content(MetadataMode.EMBED)) for node in nodes]
-    for node, logit in zip(nodes, relevance(model, question.case["question"], texts)(), strict=True):
+    texts = [node.get_content(MetadataMode.EMBED) for node in nodes]
+    for node, logit in zip(nodes, relevance(model, question.case["question"], texts), strict=True):
         node.score = logit
     return sorted(nodes, key=lambda node: -node.score)[:5]
 

@@ -10,7 +10,7 @@ import tempfile
 import zlib
 from pathlib import Path
 
-from llama_index_crag.encoder.spec import ModelSpec, download_files, local_files
+from llama_index_crag.encoder.spec import DESCRIPTIONS, ModelSpec, fetch, find, weights_of
 from llama_index_crag.runtime.options import cache_dir
 
 logger = logging.getLogger(__name__)
@@ -37,8 +37,7 @@ def converted(spec: ModelSpec) -> Path:
         return entry
     from filelock import FileLock
 
-    if not spec.is_local:
-        download_files(spec)  # Before the lock, or each worker would wait out a blocked Hub in its turn.
+    _source_files(spec)  # Downloaded before the lock, or each worker would wait out a blocked Hub in its turn.
     lock = FileLock(f"{entry}.lock", timeout=_LOCK_SECONDS)
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
@@ -82,11 +81,18 @@ def _is_sound(spec: ModelSpec, entry: Path) -> bool:
         return False
 
 
+def _source_files(spec: ModelSpec) -> list[Path]:
+    """The files whose change makes a model another one."""
+    weights = fetch(spec, weights_of(spec))
+    data = sorted(path for path in weights.parent.iterdir() if path.name.startswith(weights.name) and path.is_file())
+    return [*filter(None, (find(spec, name) for name in DESCRIPTIONS)), *data]
+
+
 def _source_stamp(spec: ModelSpec) -> str | list[list[int]]:
     if not spec.is_local:
         return f"{spec.repository}@{spec.revision}"
     # Whole seconds, since container layers drop the fraction; the ends of each file tell quicker edits apart.
-    return [[path.stat().st_size, int(path.stat().st_mtime), _ends_checksum(path)] for path in local_files(spec)]
+    return [[path.stat().st_size, int(path.stat().st_mtime), _ends_checksum(path)] for path in _source_files(spec)]
 
 
 def _ends_checksum(path: Path, size: int = 1 << 20) -> int:

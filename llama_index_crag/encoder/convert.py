@@ -10,17 +10,7 @@ from typing import Any
 
 import onnx
 
-from llama_index_crag.encoder.checkpoint import Tensors, read_json
-from llama_index_crag.encoder.graph import (
-    ALIGNMENT,
-    WEIGHTS,
-    Graph,
-    T5Judge,
-    Transformer,
-    check_bert,
-    check_t5,
-    first_position,
-)
+from llama_index_crag.encoder.graph import ALIGNMENT, WEIGHTS, Graph, T5Judge, Tensors, Transformer, first_position
 from llama_index_crag.encoder.model import Tokenizer
 from llama_index_crag.encoder.spec import JUDGE_REPLIES, MAX_TOKENS, ModelSpec, fetch, find, weights_of
 
@@ -48,16 +38,12 @@ def convert(spec: ModelSpec, folder: Path) -> None:
     name = weights_of(spec)
     exported = name.endswith(".onnx")
     config_file = find(spec, "config.json") if exported else fetch(spec, "config.json")
-    config = read_json(config_file) if config_file else {}
-    if spec.head == "judge":
-        if exported:
-            raise ValueError("a judge is read from model.safetensors, and not from an ONNX export")
-        check_t5(config)
-    elif not exported:
-        check_bert(config)
+    config = json.loads(config_file.read_bytes()) if config_file else {}
+    if spec.head == "judge" and exported:
+        raise ValueError("a judge is read from model.safetensors, and not from an ONNX export")
     sources = _copy_export(spec, name, folder) if exported else [fetch(spec, name)]
     tokenizer_file = fetch(spec, "tokenizer.json")
-    description = read_json(tokenizer_file) | {"truncation": None, "padding": None}
+    description = json.loads(tokenizer_file.read_bytes()) | {"truncation": None, "padding": None}
     (folder / "tokenizer.json").write_text(json.dumps(description), encoding="utf-8")
     tokenizer = Tokenizer(folder / "tokenizer.json")
     if not exported:

@@ -14,17 +14,11 @@ from llama_index_crag.encoder.spec import EMBEDDER, ModelSpec
 class LocalEmbedding(BaseEmbedding):
     """A LlamaIndex embedding model that runs on the CPU with ONNX Runtime. It needs neither a key nor PyTorch.
 
-    It gives vectors of length 1, and reads a text of any length whole. The model is downloaded, converted and loaded at
-    first use, or by `warmup`, as those of `LocalGrader` are. If that fails, embedding raises `ModelError`.
+    It gives vectors of length 1, and reads a text of any length whole. A model that cannot load raises `ModelError`.
 
     Args:
-        model: A Hugging Face name, `name@revision`, a folder or an `.onnx` file, as for `LocalGrader`. It must use mean
-            pooling and no prompt prefix. The default is `sentence-transformers/all-MiniLM-L6-v2`, for English.
-        **options: The options of LlamaIndex's `BaseEmbedding`, such as `embed_batch_size`, which is 32 texts by
-            default.
-
-    Raises:
-        TypeError: An option is unknown.
+        model: A model with mean pooling and no prompt prefix, named as for `LocalGrader`. The default is for English.
+        **options: The options of LlamaIndex's `BaseEmbedding`. `embed_batch_size` is 32 by default.
     """
 
     def __init__(self, model: str | os.PathLike[str] = EMBEDDER, **options: Any) -> None:
@@ -38,11 +32,7 @@ class LocalEmbedding(BaseEmbedding):
         return "LocalEmbedding"
 
     def warmup(self) -> None:
-        """Download, convert and load the model now, so that the first query need not wait for it.
-
-        Raises:
-            ModelError: The model cannot be found, downloaded, converted or loaded.
-        """
+        """Download, convert and load the model now, so that the first query need not wait for it."""
         load_models(ModelSpec(self.model_name, "embedding"), retry=True)
 
     def _get_text_embeddings(self, texts: list[str]) -> list[Embedding]:

@@ -3,23 +3,65 @@
 Weights go straight to a file beside the graph, so that a model is never whole in memory.
 """
 
+import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from llama_index_crag.encoder.checkpoint import Floats, Tensors
+from llama_index_crag.encoder.model import Floats
 from llama_index_crag.encoder.spec import MAX_TOKENS, ModelSpec
 
 WEIGHTS = "weights.bin"
 _FUSED = {"DynamicQuantizeMatMul", "MultiHeadAttention", "Gelu", "FastGelu"}
 ALIGNMENT = 65536  # Lets ONNX Runtime map a tensor on every platform.
 
-_FAMILIES = ("bert", "roberta", "xlm-roberta", "electra")
+_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _ACTIVATIONS = {"gelu": "Gelu", "gelu_new": "FastGelu", "gelu_pytorch_tanh": "FastGelu", "relu": "Relu"}
+
+
+class Tensors:
+    """A safetensors file, read one tensor at a time as float32.
+
+    The safetensors library has no bfloat16 for NumPy, and keeps every page that it has read in the process's memory.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with path.open("rb") as file:
+            size = int.from_bytes(file.read(8), "little")
+            if not 0 < size <= path.stat().st_size:
+                raise ValueError(f"{path.name} is not a safetensors file; it may be a Git LFS pointer")
+            header = json.loads(file.read(size))
+        self._start = 8 + size
+        self._entries = {_plain_name(name): entry for name, entry in header.items()}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def __getitem__(self, name: str) -> Floats:
+        if name not in self:
+            raise ValueError(f"the checkpoint has no tensor {name}")
+        entry = self._entries[name]
+        if entry["dtype"] not in _DTYPES:
+            raise ValueError(f"{name} is {entry['dtype']}, not one of {', '.join(_DTYPES)}")
+        count = math.prod(entry["shape"])
+        offset = self._start + entry["data_offsets"][0]
+        values = np.fromfile(self._path, _DTYPES[entry["dtype"]], count, offset=offset)
+        if entry["dtype"] == "BF16":
+            values = (values.astype(np.uint32) << 16).view(np.float32)
+        return values.astype(np.float32, copy=False).reshape(entry["shape"])
+
+
+def _plain_name(name: str) -> str:
+    """A tensor's name without its architecture's prefix, and without the layer norm names of old checkpoints."""
+    for prefix in ("bert.", "roberta.", "electra."):
+        name = name.removeprefix(prefix)
+    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
 
 
 def quantize(weight: Floats) -> tuple[NDArray[np.int8], Floats]:
@@ -79,15 +121,10 @@ class Graph:
         return bytes(helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString())
 
 
-def check_bert(config: Mapping[str, Any]) -> None:
+def _require(config: Mapping[str, Any], key: str, known: Collection[str], default: str | None = None) -> None:
     """Raise ValueError for an architecture that this module would get wrong."""
-    for key, default, known in (
-        ("model_type", None, _FAMILIES),
-        ("hidden_act", "gelu", tuple(_ACTIVATIONS)),
-        ("position_embedding_type", "absolute", ("absolute",)),
-    ):
-        if config.get(key, default) not in known:
-            raise ValueError(f"its {key} is {config.get(key)!r}, not one of {', '.join(known)}")
+    if config.get(key, default) not in known:
+        raise ValueError(f"its {key} is {config.get(key)!r}, not one of {', '.join(known)}")
 
 
 def first_position(config: Mapping[str, Any]) -> int:
@@ -99,6 +136,9 @@ class Transformer:
     """Builds a BERT, RoBERTa, XLM-RoBERTa or ELECTRA model with the head that its spec names."""
 
     def __init__(self, spec: ModelSpec, config: Mapping[str, Any], tensors: Tensors, graph: Graph) -> None:
+        _require(config, "model_type", ["bert", "roberta", "xlm-roberta", "electra"])
+        _require(config, "hidden_act", _ACTIVATIONS, default="gelu")
+        _require(config, "position_embedding_type", ["absolute"], default="absolute")
         self._head = spec.head
         self._int8 = spec.precision == "int8"
         self._config = config
@@ -190,18 +230,12 @@ class Transformer:
         return op("Add", op("Mul", product, peak), bias)
 
 
-def check_t5(config: Mapping[str, Any]) -> None:
-    """Raise ValueError for an architecture that this module would get wrong."""
-    if config.get("model_type") != "t5":
-        raise ValueError(f"its model_type is {config.get('model_type')!r}, not t5")
-    if config.get("feed_forward_proj") != "gated-gelu":
-        raise ValueError("it is an original T5, which was not tuned to follow instructions")
-
-
 class T5Judge:
     """Builds a Flan-T5's encoder and its decoder's first step, which is all that a reply of one word needs."""
 
     def __init__(self, spec: ModelSpec, config: Mapping[str, Any], tensors: Tensors, graph: Graph) -> None:
+        _require(config, "model_type", ["t5"])
+        _require(config, "feed_forward_proj", ["gated-gelu"])  # An original T5 was not tuned to follow instructions.
         self._int8 = spec.precision == "int8"
         self._config = config
         self._tensors = tensors
@@ -210,14 +244,11 @@ class T5Judge:
 
     def build(self, replies: Sequence[int]) -> str:
         """Add the model to the graph. Its output is `[1, 1, replies]`: the logit of each of these token ids."""
-        return self._graph.op("MatMul", self.first_step(), self._tensors["lm_head.weight"][list(replies)].T)
-
-    def first_step(self) -> str:
-        """The decoder's last hidden state after its start token."""
         table = self._tensors["shared.weight"]
         words = self._graph.op("Gather", table.astype(np.float16) if self._int8 else table, "ids")
         start = self._graph.constant(table[self._config["decoder_start_token_id"]].reshape(1, 1, -1))
-        return self._decode(start, self._encode(self._graph.op("Cast", words, to=TensorProto.FLOAT)))
+        encoded = self._encode(self._graph.op("Cast", words, to=TensorProto.FLOAT))
+        return self._graph.op("MatMul", self._decode(start, encoded), self._tensors["lm_head.weight"][list(replies)].T)
 
     def _encode(self, hidden: str) -> str:
         op = self._graph.op

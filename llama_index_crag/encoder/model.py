@@ -1,20 +1,22 @@
 """A model and its tokenizer, and running it on texts and on pairs of texts."""
 
+import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from llama_index_crag.encoder.checkpoint import Floats, read_json
 from llama_index_crag.encoder.scheduler import delaying_exit, scheduler
 from llama_index_crag.encoder.spec import CPU, JUDGE_REPLIES, Head, Providers
 from llama_index_crag.encoder.telemetry import import_onnxruntime
 from llama_index_crag.errors import ModelError
+
+Floats = NDArray[np.float32]
 
 _ROLES = {"ids": "ids", "types": "types", "input_ids": "ids", "token_type_ids": "types", "attention_mask": "mask"}
 _INTEGERS = {"tensor(int64)": np.int64, "tensor(int32)": np.int32}
@@ -117,7 +119,7 @@ class Model:
     """A converted model and its tokenizer. Safe to use from several threads, and in a forked child."""
 
     def __init__(self, folder: Path, providers: Providers = ()) -> None:
-        settings = read_json(folder / "settings.json")
+        settings = json.loads((folder / "settings.json").read_bytes())
         self._session = _Session(folder / "model.onnx", settings["head"], providers)
         self.tokenizer = Tokenizer(folder / "tokenizer.json")
         self.room: int = settings["max_tokens"] - self.tokenizer.overhead
@@ -132,62 +134,39 @@ class Model:
 
     def run(self, inputs: Sequence[Input]) -> list[Floats]:
         """A `[1, values]` array for each input."""
-        return self.start(inputs)()
+        return scheduler().start([partial(self._session.run, each) for each in inputs])()
 
-    def run_unqueued(self, inputs: Sequence[Input]) -> list[Floats]:
-        """`run` on this thread, ahead of everyone who is waiting. Only for a few milliseconds of work."""
-        return [self._session.run(each) for each in inputs]
-
-    def start(self, inputs: Sequence[Input]) -> Callable[[], list[Floats]]:
-        """`run`, without waiting. The result waits."""
-        longest_first = sorted(range(len(inputs)), key=lambda i: -len(inputs[i].ids))
-        results = scheduler().start([partial(self._session.run, inputs[i]) for i in longest_first])
-        return lambda: [output for _, output in sorted(zip(longest_first, results(), strict=True), key=itemgetter(0))]
+    def run_each(self, groups: Sequence[Sequence[Input]]) -> list[list[Floats]]:
+        """The values for each input of each group. All are queued at once, so that they share the cores."""
+        outputs = iter(self.run([each for group in groups for each in group]))
+        return [[next(outputs)[0] for _ in group] for group in groups]
 
 
-@dataclass(frozen=True)
-class TokenizedText:
-    """A passage for a cross-encoder to read."""
-
-    body: str
-
-
-def relevance(model: Model, question: str, texts: Sequence[TokenizedText]) -> Callable[[], list[float]]:
-    """Start a cross-encoder. The result waits for each text's logit, which is that of its best window."""
-    asked = model.tokenizer.encode(both_ends(question.strip(), _MAX_QUESTION_CHARACTERS))
+def relevance(model: Model, question: str, texts: Sequence[str]) -> list[float]:
+    """A cross-encoder's logit for each text, which is that of its best window."""
+    tokenizer = model.tokenizer
+    asked = tokenizer.encode(both_ends(question.strip(), _MAX_QUESTION_CHARACTERS))
     asked = _first_and_last(asked, model.room // 4)
-    owners, inputs = [], []
-    for owner, text in enumerate(texts):
-        if ids := model.tokenizer.encode(text.body.rstrip()):
-            for window in windows(len(ids), model.room - len(asked), _OVERLAP):
-                owners.append(owner)
-                inputs.append(model.tokenizer.pair(asked, ids[window]))
-    outputs = model.start(inputs)
-
-    def wait() -> list[float]:
-        found: list[list[float]] = [[] for _ in texts]
-        for owner, (logits,) in zip(owners, outputs(), strict=True):
-            # With several labels, the last means relevant.
-            logit = logits[0] if len(logits) == 1 else logits[-1] - np.logaddexp.reduce(logits[:-1])
-            found[owner].append(float(logit))
-        return [max(logits, default=_BLANK) for logits in found]
-
-    return wait
+    groups = []
+    for text in texts:
+        ids = tokenizer.encode(text.rstrip())
+        parts = windows(len(ids), model.room - len(asked), _OVERLAP) if ids else []
+        groups.append([tokenizer.pair(asked, ids[part]) for part in parts])
+    return [max(map(_logit_of_last_label, outputs), default=_BLANK) for outputs in model.run_each(groups)]
 
 
-def vectors(model: Model, texts: Sequence[str], *, queued: bool = True) -> list[Floats]:
+def _logit_of_last_label(logits: Floats) -> float:
+    return float(logits[0] if len(logits) == 1 else logits[-1] - np.logaddexp.reduce(logits[:-1]))
+
+
+def vectors(model: Model, texts: Sequence[str]) -> list[Floats]:
     """A unit vector for each text: the mean of its overlapping windows."""
-    owners, inputs = [], []
-    for owner, text in enumerate(texts):
-        ids = model.tokenizer.encode(text)
-        for window in windows(len(ids), min(_WINDOW, model.room), _OVERLAP_VECTORS):
-            owners.append(owner)
-            inputs.append(model.tokenizer.single(ids[window]))
-    outputs = model.run(inputs) if queued else model.run_unqueued(inputs)
-    sums: dict[int, Any] = {}
-    for owner, output in zip(owners, outputs, strict=True):
-        sums[owner] = sums.get(owner, 0) + output[0]
-    return [total / max(float(np.linalg.norm(total)), 1e-12) for total in sums.values()]
+    groups = []
+    for ids in map(model.tokenizer.encode, texts):
+        parts = windows(len(ids), min(_WINDOW, model.room), _OVERLAP_VECTORS)
+        groups.append([model.tokenizer.single(ids[part]) for part in parts])
+    totals = [np.sum(outputs, axis=0) for outputs in model.run_each(groups)]
+    return [total / max(float(np.linalg.norm(total)), 1e-12) for total in totals]
 
 
 @dataclass(frozen=True)
@@ -259,13 +238,12 @@ class _Session:
             raise ModelError(f"{providers[0][0]} did not start. Check its drivers, or add {CPU} to the providers.")
         self._head = head
         self._inputs = {each.name: each.type for each in self._session.get_inputs()}
-        for name, kind in self._inputs.items():
-            if name not in _ROLES or kind not in _INTEGERS:
-                raise ValueError(f"its input {name} is none of the integer input_ids, attention_mask, token_type_ids")
+        if unknown := self._inputs.keys() - _ROLES.keys():
+            raise ValueError(f"its input {min(unknown)} is none of input_ids, attention_mask and token_type_ids")
         self.exported = "ids" not in self._inputs
         names = [each.name for each in self._session.get_outputs()]
         self._output = _OUTPUTS[head] if _OUTPUTS[head] in names else names[0]
-        if self._output != _OUTPUTS[head] and "start_logits" in names:  # A question-answering model.
+        if self._output == "start_logits":  # A question-answering model.
             raise ValueError(f"its outputs are {', '.join(names)}, not {_OUTPUTS[head]}")
 
     @delaying_exit()

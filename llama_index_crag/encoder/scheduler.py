@@ -101,17 +101,17 @@ class Scheduler:
     def turn(self, kind: object, size: float) -> Iterator[Turn]:
         """Wait to be admitted. Raises OutOfTimeError as soon as it is plain that the deadline cannot be met."""
         turn = Turn(current_scope(), next(self._numbers), kind, size)
-        is_finished = False
+        cost = None
         try:
             self._wait_for_admission(turn)
             with setting(_current_turn, turn):
                 yield turn
-            is_finished = True
+            cost = turn.spent
         except OutOfTimeError:
             spend(Spending(out_of_time=1))
             raise
         finally:
-            self._leave(turn, turn.spent if is_finished else None)
+            self._leave(turn, cost)
 
     def start(self, works: Sequence[Callable[[], T]]) -> Callable[[], list[T]]:
         """Queue model runs, which must not queue others. The result waits for them, or raises OutOfTimeError."""

@@ -1,16 +1,18 @@
-"""Which model to run, and where its files are."""
+"""Which model to run, and finding its files on disk or on the Hugging Face Hub."""
 
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
-from llama_index_crag.encoder.hub import download
 from llama_index_crag.encoder.telemetry import import_onnxruntime
 from llama_index_crag.errors import ModelError
-from llama_index_crag.runtime.secrets import CopiedShallowly
+from llama_index_crag.runtime.calls import start_thread
+from llama_index_crag.runtime.secrets import CopiedShallowly, describe_error
 
 Provider = str | tuple[str, Mapping[str, object]]
 """As ONNX Runtime takes it: a name, or a name with its options."""
@@ -40,21 +42,12 @@ _REVISIONS = {
     SMALL_JUDGE: "0fc9ddf78a1e988dac52e2dac162b0ede4fd74ab",
 }
 
-DOWNLOAD_MEGABYTES = {
-    CROSS_ENCODER: 92,
-    EMBEDDER: 91,
-    JUDGE: 993,
-    SMALL_JUDGE: 310,
-    MULTILINGUAL_CROSS_ENCODER: 488,
-}
+_MEGABYTES = {CROSS_ENCODER: 92, EMBEDDER: 91, JUDGE: 993, SMALL_JUDGE: 310, MULTILINGUAL_CROSS_ENCODER: 488}
 
 logger = logging.getLogger(__name__)
 
 _WEIGHTS = ("model.safetensors", "model.onnx", "onnx/model.onnx")
-_REMEDIES = {
-    "tokenizer.json": "AutoTokenizer's save_pretrained() writes it.",
-    "config.json": "The model's save_pretrained() writes it.",
-}
+DESCRIPTIONS = ("tokenizer.json", "config.json")
 
 
 @dataclass(frozen=True)
@@ -98,21 +91,11 @@ class ModelSpec(CopiedShallowly):
         return self.source.partition("@")[2] or _REVISIONS.get(self.source, "main")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle names the providers and their options, but holds no option's value."""
-        names = tuple((name, tuple(option for option, _ in options)) for name, options in self.providers)
-        return _unpickle_spec, (self.source, self.head, self.precision, names)
-
-
-def _unpickle_spec(
-    source: str,
-    head: Head,
-    precision: Precision,
-    names: Sequence[tuple[str, Sequence[str]]],
-) -> ModelSpec:
-    lost = ", ".join(option for _, options in names for option in options)
-    if lost:
-        logger.warning("A pickle holds no provider options, so %s runs without %s. Build it anew.", source, lost)
-    return ModelSpec(source, head, precision, tuple((name, ()) for name, _ in names))
+        """A pickle names the providers, but holds none of their options."""
+        lost = ", ".join(option for _, options in self.providers for option, _ in options)
+        if lost:
+            logger.warning("A pickle holds no provider options, so the copy of %s runs without %s.", self.source, lost)
+        return ModelSpec, (self.source, self.head, self.precision, tuple((name, ()) for name, _ in self.providers))
 
 
 def read_providers(providers: Sequence[Provider] | None) -> Providers:
@@ -133,13 +116,10 @@ def read_providers(providers: Sequence[Provider] | None) -> Providers:
 
 
 def announce_downloads(specs: Iterable[ModelSpec]) -> None:
-    """Say which of these models the Hub must supply, and their size, before the first byte is fetched."""
-    names = [spec.source for spec in specs if not spec.is_local and not _is_downloaded(spec)]
-    if not names:
-        return
-    megabytes = sum(DOWNLOAD_MEGABYTES.get(name, 0) for name in names)
-    size = f"{megabytes:,} MB" if all(name in DOWNLOAD_MEGABYTES for name in names) else "a progress bar shows the size"
-    logger.warning("Downloading %s from the Hugging Face Hub (%s). This happens once.", ", ".join(names), size)
+    """Say which of these models come from the Hub, and their size, before the first byte is fetched."""
+    if names := [spec.source for spec in specs if not spec.is_local]:
+        size = f" ({sum(_MEGABYTES[name] for name in names):,} MB)" if _MEGABYTES.keys() >= set(names) else ""
+        logger.warning("Downloading %s%s once, unless the Hugging Face cache has it.", ", ".join(names), size)
 
 
 def weights_of(spec: ModelSpec) -> str:
@@ -150,7 +130,7 @@ def weights_of(spec: ModelSpec) -> str:
         if find(spec, name):
             return name
     raise ModelError(
-        f"{spec.source} has none of {', '.join(_WEIGHTS)}. Name an ONNX file itself, or load the model in "
+        f"{spec.source} has none of {', '.join(_WEIGHTS)}. Name a folder or an ONNX file, or load the model in "
         "transformers and save_pretrained() it: pickled and sharded weights are not read."
     )
 
@@ -159,45 +139,72 @@ def fetch(spec: ModelSpec, name: str) -> Path:
     """`find`, for a file that the model must have."""
     if path := find(spec, name):
         return path
-    raise ModelError(f"{spec.source} has no {name}. {_REMEDIES.get(name, 'Export the model again.')}")
+    raise ModelError(f"{spec.source} has no {name}. Save both the model and its tokenizer with save_pretrained().")
 
 
 def find(spec: ModelSpec, name: str) -> Path | None:
     """One file of a model, downloaded with a progress bar if need be. An ONNX file's lie beside it or a folder up."""
     if not spec.is_local:
-        return download(spec.repository, spec.revision, name)
+        return _download(spec.repository, spec.revision, name)
     source = Path(spec.source)
     if not source.exists():
         raise ModelError(f"{source} does not exist. Name a model's folder or an ONNX file.")
-    if source.is_file() and not _is_onnx_file(spec):
-        raise ModelError(f"{source} is no .onnx file. Name the model's folder instead.")
     folders = source.parents[:2] if _is_onnx_file(spec) else [source]
     return next((folder / name for folder in folders if (folder / name).is_file()), None)
-
-
-def download_files(spec: ModelSpec) -> None:
-    """Fetch the weights, the tokenizer and the configuration of a model from the Hub."""
-    for name in (weights_of(spec), *_REMEDIES):
-        find(spec, name)
-
-
-def local_files(spec: ModelSpec) -> list[Path]:
-    """The files whose change makes a local model another one."""
-    weights = fetch(spec, weights_of(spec))
-    data = sorted(path for path in weights.parent.iterdir() if path.name.startswith(weights.name) and path.is_file())
-    return [*filter(None, (find(spec, name) for name in _REMEDIES)), *data]
 
 
 def _is_onnx_file(spec: ModelSpec) -> bool:
     return spec.is_local and spec.source.endswith(".onnx") and not Path(spec.source).is_dir()
 
 
-def _is_downloaded(spec: ModelSpec) -> bool:
-    from huggingface_hub import try_to_load_from_cache
+_WITHOUT_THE_HUB = "Or copy in a CRAG_CACHE_DIR that `crag download` filled."
+_BY_STATUS = {
+    401: "has no such model, or wants a login. Check the name, or set HF_TOKEN.",
+    403: "or a proxy denies access. Allow it in the proxy, or set HF_TOKEN for a gated model.",
+    404: "has no such model or revision. Check the name.",
+    429: "is limiting the requests from this address. Set HF_TOKEN for a higher limit.",
+}
+
+
+def _download(repository: str, revision: str, name: str) -> Path | None:
+    """The file, downloaded with a progress bar unless it is on disk. None if the repository has no such file."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     try:
-        return any(
-            isinstance(try_to_load_from_cache(spec.repository, name, revision=spec.revision), str) for name in _WEIGHTS
-        )
-    except ValueError:  # A name that the Hub does not allow, which the download then reports.
-        return False
+        known = try_to_load_from_cache(repository, name, revision=revision)
+        if known is not None:  # A path, or a mark that the file does not exist.
+            return Path(known) if isinstance(known, str) else None
+        with suppress(EntryNotFoundError):  # The download notes that on disk, for a later start without the Hub.
+            _check_reachable(repository, revision, name)
+        return Path(hf_hub_download(repository, name, revision=revision))
+    except Exception as error:
+        if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
+            return None
+        status = getattr(getattr(error, "response", None), "status_code", 0)
+        cause = f"{describe_error(error).rstrip('.')}. Check the name, the firewall, HTTPS_PROXY and HF_ENDPOINT."
+        if status in _BY_STATUS:
+            cause = f"HTTP {status}, the Hugging Face Hub {_BY_STATUS[status]}"
+        raise ModelError(f"Could not download {repository}: {cause} {_WITHOUT_THE_HUB}") from error
+
+
+def _check_reachable(repository: str, revision: str, name: str) -> None:
+    """Ask the Hub, and the host that stores the file, once. A download would try for minutes, and hide the cause."""
+    from huggingface_hub import constants, get_hf_file_metadata, get_session, hf_hub_url
+
+    url = hf_hub_url(repository, name, revision=revision)
+    seconds = constants.HF_HUB_ETAG_TIMEOUT
+    asking = urlsplit(url).hostname
+
+    def ask() -> None:
+        nonlocal asking
+        location = get_hf_file_metadata(url, timeout=seconds + 1).location
+        if urlsplit(location).netloc not in ("", urlsplit(url).netloc):
+            asking = urlsplit(location).hostname
+            get_session().head(location, timeout=seconds + 1)  # Any reply will do.
+
+    try:
+        # The client's own timeout does not cover looking the name up, and starts anew for each address.
+        start_thread(ask).result(seconds)
+    except TimeoutError:
+        raise TimeoutError(f"{asking} did not answer within HF_HUB_ETAG_TIMEOUT={seconds} seconds") from None

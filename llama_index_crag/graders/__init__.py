@@ -2,9 +2,6 @@
 
 `LocalGrader` is the default, and calls no LLM. `LLMGrader` needs no download. `CascadeGrader` joins the two, so that
 the LLM is asked only where the local models are unsure. To write your own, subclass `Grader`.
-
-Each grader has its own `thresholds`, so the scores of different graders are not comparable. A score of None means
-"could not grade", and is never read as irrelevant.
 """
 
 from llama_index_crag.graders.base import Grade, Grader

@@ -64,25 +64,17 @@ _SETTINGS = (
 class Grade:
     """A grader's opinion of how well one node answers the question.
 
-    Most graders give only `score` and `reason`. The other arguments are keyword-only. A span is a pair of
-    `[start, end)` character offsets in the node's text.
+    A span is a pair of `[start, end)` character offsets in the node's text.
 
     Args:
         score: From 0 to 1, or None for "could not grade". None is never read as irrelevant.
         reason: A few words on why, which `Correction.explain()` shows.
-        picks: The spans to keep, if the grader chose them while grading. None leaves the choice to
-            `Grader.score_strips`.
-        strip_scores: What `Grader.score_strips` would return for this node, if the grader worked that out while
-            grading.
+        picks: The spans to keep. None leaves the choice to `Grader.score_strips`.
+        strip_scores: What `Grader.score_strips` would return for this node, if that is known already.
         answer: The span in which the grader saw the answer. The strips that it touches are kept.
-        thresholds: The thresholds that apply to this score, if they are not those of the grader that returns it. A
-            cascade sets them on the grades of its second grader.
-        warning: Something that went wrong, although the grade stands. It is logged, and listed in
-            `Correction.warnings`.
+        thresholds: The thresholds for this score, if they are not those of the grader that returns it.
+        warning: Something that went wrong, although the grade stands. It is listed in `Correction.warnings`.
         signals: The raw numbers behind the score, by name.
-
-    Raises:
-        ValueError: If the score is below 0, above 1 or NaN.
     """
 
     score: float | None
@@ -109,23 +101,13 @@ class Grade:
 class Grader(ABC):
     """The base class of graders. To write your own, subclass it and write `grade`; everything else has a default.
 
-    If `grade` raises during a query, or returns anything but one `Grade` for each node, all those nodes count as "could
-    not grade". The query goes on, and `Correction.warnings` says why.
-
-    Examples:
-        >>> from llama_index_crag.graders import Grade, Grader
-        >>> class ApprovedOnly(Grader):
-        ...     def grade(self, question, nodes):
-        ...         return [Grade(1.0 if node.metadata.get("approved") else 0.0) for node in nodes]
+    If `grade` raises during a query, its nodes count as "could not grade", and `Correction.warnings` says why.
     """
 
     thresholds: Thresholds = Thresholds(correct=0.7, incorrect=0.3)
     """The scores at which this grader's verdicts change. Set them on the class or on an instance."""
     unsure: tuple[float, float] | None = None
-    """The band `(low, high)` of scores in which this grader is unsure. None means its Ambiguous band.
-
-    A cascade that starts with this grader asks its second one if the best score is at least `low` and below `high`.
-    """
+    """The band `(low, high)` of best scores in which a cascade asks its second grader. None is the Ambiguous band."""
 
     @property
     def sees_images(self) -> bool:
@@ -157,14 +139,7 @@ class Grader(ABC):
 
     @abstractmethod
     def grade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
-        """Return one `Grade` for each node, in the same order.
-
-        This is called once for each set of nodes, possibly from several threads at a time.
-
-        Args:
-            question: The user's question, without invisible characters.
-            nodes: Copies of the retrieved nodes, or of the results of one search.
-        """
+        """Return one `Grade` for each node, in the same order. This may be called from several threads at a time."""
 
     async def agrade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
         """The async form of `grade`. By default it runs `grade` in a thread."""
@@ -188,8 +163,7 @@ class Grader(ABC):
     def score_strips(self, question: str, passages: Sequence[Passage]) -> list[list[float]]:
         """Return, for each passage, a score from 0 to 1 for each of its `strips`.
 
-        A strip that scores 0.5 or more is kept. The default is `strips.score_by_overlap`, which also takes over if this
-        method raises during a query. Passages whose grades came with `picks` or `strip_scores` are not passed in.
+        A strip that scores 0.5 or more is kept. Passages whose grades have `picks` or `strip_scores` are not passed in.
         """
         return score_by_overlap(question, passages)
 
@@ -302,16 +276,10 @@ async def ask_each(calls: Calls, grader: Grader, pairs: Sequence[Pair], at_once:
 
 def distinct_pairs(pairs: Sequence[Pair]) -> tuple[list[Pair], list[int]]:
     """The pairs without repeats, and each pair's place among them."""
-    seen: dict[Hashable, int] = {}
-    unique: list[Pair] = []
-    places = []
-    for question, nodes in pairs:
-        key = (question, *map(_identity_of, nodes))
-        if key not in seen:
-            seen[key] = len(unique)
-            unique.append((question, nodes))
-        places.append(seen[key])
-    return unique, places
+    keys = [(question, *map(_identity_of, nodes)) for question, nodes in pairs]
+    unique = dict(zip(keys, pairs, strict=True))
+    places = {key: place for place, key in enumerate(unique)}
+    return list(unique.values()), [places[key] for key in keys]
 
 
 def settings_of(part: object) -> dict[str, object]:

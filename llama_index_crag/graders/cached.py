@@ -30,10 +30,8 @@ class CachedGrader(WrappingGrader):
     the same. The retriever's scores are not compared, so do not cache a grader that reads them. Failures are not kept.
 
     Args:
-        grader: The grader whose grades to keep. If it is your own, set its `version` whenever its code or settings
-            change.
-        store: Where to keep them. None is a `MemoryStore` of this grader's own. Workers can share a `SQLiteStore` or a
-            `RedisStore`.
+        grader: The grader whose grades to keep. If it is your own, change its `version` whenever you change it.
+        store: Where to keep them. None is a `MemoryStore`. Workers can share a `SQLiteStore` or a `RedisStore`.
         ttl: How long to keep them, in seconds. The default is one day.
     """
 
@@ -43,7 +41,6 @@ class CachedGrader(WrappingGrader):
         self.store = MemoryStore() if store is None else store
         self.ttl = ttl
         self.unsure = grader.unsure
-        """The band of best scores in which a cascade asks its second grader. It is that of `grader`."""
 
     def _wrapped(self) -> Sequence[Grader]:
         return [self.grader]
@@ -108,7 +105,9 @@ class CachedGrader(WrappingGrader):
         sound = all(isinstance(grade, Grade) and grade.score is not None and not grade.warning for grade in grades)
         if key and grades and sound:
             with suppress(StoreError, TypeError):
-                text = write_cached_grades(grades, hidden=_hidden_keys(nodes))
+                plain = [replace(grade, signals=dict(grade.signals)) for grade in grades]  # JSON takes only a dict.
+                written = _GRADES.dump_python(plain, warnings=False)
+                text = json.dumps({"version": _FORMAT, "grades": written, "hidden": _hidden_keys(nodes)})
                 await self._use_store(calls, partial(self.store.set, key, text, self.ttl, evictable=True))
 
     async def _use_store(self, calls: Calls, work: Callable[[], T]) -> T:
@@ -121,12 +120,6 @@ class CachedGrader(WrappingGrader):
 def uncached(grader: Grader) -> Grader:
     """The grader behind any caches."""
     return uncached(grader.grader) if isinstance(grader, CachedGrader) else grader
-
-
-def write_cached_grades(grades: list[Grade], **more: object) -> str:
-    """An entry for a store, with `more` beside the grades. Raises TypeError for a value that JSON cannot hold."""
-    plain = [replace(grade, signals=dict(grade.signals)) for grade in grades]  # JSON takes no other mapping.
-    return json.dumps({"version": _FORMAT, "grades": _GRADES.dump_python(plain, warnings=False), **more})
 
 
 def read_cached_grades(text: str | None) -> list[Grade] | None:
@@ -144,8 +137,5 @@ def _content_of(node: NodeWithScore) -> object:
 
 
 def _hidden_keys(nodes: Sequence[NodeWithScore]) -> str:
-    """A digest of the metadata keys that are hidden from the grader.
-
-    It is stored in the entry rather than in the key, so that older entries, which lack it, are still found.
-    """
+    """Stored in the entry rather than in its key, so that older entries, which lack it, are still found."""
     return digest([sorted(node.node.excluded_llm_metadata_keys) for node in nodes])

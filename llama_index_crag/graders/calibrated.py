@@ -4,17 +4,14 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from llama_index.core.schema import NodeWithScore
 from pydantic import TypeAdapter
 
-from llama_index_crag.graders.base import Grade, Grader, Pair, WrappingGrader
+from llama_index_crag.graders.base import Grade, Grader, Pair, WrappingGrader, ask_many
 from llama_index_crag.graders.local.score import Weights, probability, reason_for
 from llama_index_crag.runtime.calls import Calls
 from llama_index_crag.verdict import Thresholds, nearest_with_verdict, rescale
 
 _MARGIN = 0.005
-_LOCAL_SIGNAL = "other_part_missing"
-"""A signal that only the local grader gives."""
 
 
 @dataclass(frozen=True)
@@ -80,12 +77,8 @@ class CalibratedGrader(WrappingGrader):
     def __repr__(self) -> str:
         return f"CalibratedGrader({self.base!r})"
 
-    async def grade_with(self, calls: Calls, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
-        return list(map(self._calibrate, await calls.either(self.base.grade, self.base.agrade, question, nodes)))
-
     async def grade_many_with(self, calls: Calls, pairs: Sequence[Pair]) -> list[list[Grade]]:
-        rows = await calls.either(self.base.grade_many, self.base.agrade_many, pairs)
-        return [list(map(self._calibrate, row)) for row in rows]
+        return [list(map(self._calibrate, row)) for row in await ask_many(calls, self.base, pairs)]
 
     def _calibrate(self, grade: Grade) -> Grade:
         if grade.is_makeshift:  # Nothing was fitted on such scores.
@@ -109,4 +102,4 @@ def logit(score: float) -> float:
 
 def is_weighed(grade: Grade) -> bool:
     """Whether a local grader's weights gave this score. A node that only repeats the question has none."""
-    return _LOCAL_SIGNAL in grade.signals
+    return "other_part_missing" in grade.signals

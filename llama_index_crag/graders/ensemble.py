@@ -7,7 +7,6 @@ from statistics import fmean
 
 from llama_index_crag.graders.base import Grade, Grader, Pair, WrappingGrader, ask_many
 from llama_index_crag.runtime.calls import Calls
-from llama_index_crag.runtime.nodes import copy_of
 from llama_index_crag.runtime.options import checked
 from llama_index_crag.verdict import Verdict, nearest_with_verdict, rescale
 
@@ -16,8 +15,7 @@ class EnsembleGrader(WrappingGrader):
     """Has several graders vote on each node.
 
     The members run at the same time, and each votes by its own thresholds. A node is Correct or Incorrect if a quorum
-    votes so. It is Ambiguous if there is a quorum for neither, or for both. A member that cannot grade a node abstains,
-    and with fewer votes than the quorum the node is "could not grade".
+    votes so, and otherwise Ambiguous. With fewer votes than the quorum, it is "could not grade".
 
     Args:
         graders: Two or more graders. The first one scores the strips.
@@ -47,7 +45,7 @@ class EnsembleGrader(WrappingGrader):
 
     async def grade_many_with(self, calls: Calls, pairs: Sequence[Pair]) -> list[list[Grade]]:
         """Internal: give each member the whole batch, and count the votes on each node of each pair."""
-        asks = [partial(ask_many, calls, grader, _copies_of(pairs)) for grader in self.graders]
+        asks = [partial(ask_many, calls, grader, pairs) for grader in self.graders]
         by_member = await calls.gather(asks, len(asks))
         by_pair = zip(*by_member, strict=True)
         return [[self._vote(grades) for grades in zip(*rows, strict=True)] for rows in by_pair]
@@ -62,7 +60,7 @@ class EnsembleGrader(WrappingGrader):
         for grader, grade in zip(self.graders, grades, strict=True):
             name = type(grader).__name__
             if grade.score is None or grade.is_makeshift:
-                abstained.append(f"{name} abstained: {grade.reason or 'no reason given'}")
+                abstained.append(f"{name} abstained: {grade.reason}")
                 continue
             scale = grade.thresholds or grader.thresholds
             vote = scale.verdict(grade.score)
@@ -91,8 +89,3 @@ class EnsembleGrader(WrappingGrader):
             warning="; ".join(abstained + [grade.warning for grade in grades if grade.warning]),
             signals=dict(signals),
         )
-
-
-def _copies_of(pairs: Sequence[Pair]) -> list[Pair]:
-    """Members run at the same time, so none may see what another writes to a node."""
-    return [(question, list(map(copy_of, nodes))) for question, nodes in pairs]

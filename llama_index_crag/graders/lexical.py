@@ -6,7 +6,7 @@ from itertools import product
 from llama_index.core.schema import NodeWithScore
 
 from llama_index_crag.graders.base import Grade, Grader
-from llama_index_crag.graders.echo import without_echo
+from llama_index_crag.graders.local.score import without_echo
 from llama_index_crag.runtime.nodes import text_of, title_of
 from llama_index_crag.runtime.options import checked
 from llama_index_crag.text.question import read_request
@@ -21,13 +21,11 @@ class LexicalGrader(Grader):
     paraphrase from an unrelated text, so use it where no model can run, or as the first step of a cascade.
 
     Args:
-        thresholds: The scores at which the verdicts change. With None, 0.2 is Correct and a score below 0.07 is
-            Incorrect. Those were fitted on the public data sets CLAPNQ, NoMIRACL, PopQA, PubMedQA, SelQA and SQuAD 2.0.
+        thresholds: The scores at which the verdicts change. With None, 0.2 is Correct and below 0.07 is Incorrect.
     """
 
-    thresholds = Thresholds(correct=0.2, incorrect=0.07)
+    thresholds = Thresholds(correct=0.2, incorrect=0.07)  # Fitted on CLAPNQ, NoMIRACL, PopQA, PubMedQA, SelQA, SQuAD.
     unsure = (0.07, 0.5)
-    """The band of best scores in which a cascade asks its second grader. It follows any `thresholds` that you give."""
 
     @checked
     def __init__(self, *, thresholds: Thresholds | None = None) -> None:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 from llama_index.core.base.llms.base import BaseLLM
 from llama_index.core.prompts import BasePromptTemplate
@@ -11,8 +12,7 @@ from llama_index.core.schema import NodeWithScore
 
 from llama_index_crag.errors import GradingError, LLMError
 from llama_index_crag.graders.base import AT_ONCE, Grade, Pair, TwoModeGrader, ask_each, distinct_pairs, settings_of
-from llama_index_crag.graders.echo import is_echo
-from llama_index_crag.graders.llm_images import ImageViewer, best_informed
+from llama_index_crag.graders.llm_images import ImageViewer
 from llama_index_crag.graders.llm_prompt import (
     Cases,
     Examples,
@@ -26,7 +26,8 @@ from llama_index_crag.graders.llm_prompt import (
     write_prompt,
     write_shared_prompt,
 )
-from llama_index_crag.graders.llm_reply import SURE, GradedReply, read_reply
+from llama_index_crag.graders.llm_reply import SURE, Mark, read_reply
+from llama_index_crag.graders.local.score import is_echo
 from llama_index_crag.runtime.calls import Calls
 from llama_index_crag.runtime.llm_caller import LLMCaller, LLMTimeoutError
 from llama_index_crag.runtime.llm_dialects import LLMLimits
@@ -37,31 +38,23 @@ from llama_index_crag.verdict import Thresholds
 
 TOGETHER = "together"
 """The signal on passages that answer only when combined."""
-_TOGETHER_REASON = "answers together with other passages"
 
 
 class LLMGrader(TwoModeGrader):
     """Grades with any LlamaIndex LLM. One call scores every node, gives the reasons and picks the strips to keep.
 
-    The LLM sees each node's text and the metadata that the generator sees. More calls are made only for images, and for
-    nodes that overflow its context. A failed call or an unreadable reply gives "could not grade" with its cause.
-
-    `grade_many` puts up to 8 questions into one call, so the LLM then sees other questions' passages.
+    A failed call or an unreadable reply gives "could not grade". `grade_many` puts up to 8 questions into one call, so
+    the LLM then sees other questions' passages.
 
     Args:
-        llm: The LLM to ask, at temperature 0 where it allows that. None of its settings is changed, and a pickle holds
-            no key. A model that its integration does not list is taken for a chat model with 4,096 tokens of context.
-        prompt: Your own instructions. A string without variables, such as `"A draft never answers."`, is added to the
-            built-in instructions. A `PromptTemplate`, or a string with variables, replaces them. It must have
-            `{question}` and `{passages}`, or `{query_str}` and `{context_str}`. The reply's format is always added.
+        llm: The LLM to ask. None of its settings is changed.
+        prompt: A string such as `"A draft never answers."`, which is added to the built-in instructions, or a template
+            with `{question}` and `{passages}` (or `{query_str}` and `{context_str}`), which replaces them.
         examples: Graded passages for the LLM to imitate, each an `Example`, or a tuple or dict of its fields.
         scale: `"numeric"` asks for a number from 0 to 1. `"labels"` asks for yes, partly or no.
-        thresholds: The scores at which the verdicts change. With None, 0.7 is Correct and a score below 0.3 is
-            Incorrect.
-        timeout: The seconds for grading one set of texts, however many calls and retries that takes. Each image gets as
-            long again. With None, each call has the LLM's own timeout, or 120 seconds if it has none.
-        images: Whether to show image nodes to the LLM. False grades only their captions. Pass False if your server
-            drops images without an error, since the model may then guess.
+        thresholds: The scores at which the verdicts change. With None, 0.7 is Correct and below 0.3 is Incorrect.
+        timeout: Seconds for one set of texts, or one image. With None, each call has the LLM's own timeout, or 120.
+        images: Whether to show image nodes to the LLM. Pass False if your server drops images without an error.
     """
 
     @checked
@@ -126,7 +119,8 @@ class LLMGrader(TwoModeGrader):
         by_text = dict(zip(texts, read, strict=True))
         grades = [by_text.get(place, Grade(None, "it has no text")) for place in range(len(nodes))]
         for place, grade in zip(images, seen, strict=True):
-            grades[place] = best_informed(grade, grades[place])
+            by_caption = replace(grades[place], warning=f"An image was not graded: {grade.reason}")
+            grades[place] = by_caption if grade.score is None else grade
         return grades
 
     async def _grade_texts(
@@ -151,11 +145,11 @@ class LLMGrader(TwoModeGrader):
                 room = reply_tokens_for(len(batch), limits)
                 try:
                     reply = await self._caller.ask(calls, prompt, spent=time.monotonic() - began, reply_tokens=room)
-                    reading = await calls.compute(read_reply, reply, prompt, len(batch))
+                    found = _grades_of(batch, await calls.compute(read_reply, reply, prompt, len(batch)))
                 except LLMError as error:
                     failure = _failed(error)
             for place, piece in enumerate(batch):
-                by_node[piece.node].append(failure or _grade_of(place, piece, reading))
+                by_node[piece.node].append(failure or found[place])
         grades = [self._merge_pieces(pieces) for pieces in by_node]
         return await calls.compute(_zero_echoes, question, nodes, grades)
 
@@ -204,19 +198,12 @@ class LLMGrader(TwoModeGrader):
             return {place: [failure] * len(pieces) for place, (_, pieces) in group.items()}
         except LLMError:
             return {}
-        reading = await calls.compute(partial(read_reply, reply, prompt, count, shared=True))
-        if reading.marks[-1].score is None:
+        marks = await calls.compute(partial(read_reply, reply, prompt, count, shared=True))
+        if marks[-1].score is None:
             return {}  # It may have counted from P1 again in each case, and then no id can be trusted.
-        rows = {}
-        start = 0
-        for place, (_, pieces) in group.items():
-            own_places = range(start, start + len(pieces))
-            own_reading = GradedReply(reading.marks, reading.together.intersection(own_places))
-            grades = [_grade_of(at, piece, own_reading) for at, piece in enumerate(pieces, start)]
-            if all(grade.score is not None for grade in grades):
-                rows[place] = grades
-            start += len(pieces)
-        return rows
+        remaining = iter(marks)
+        rows = {place: _grades_of(pieces, list(islice(remaining, len(pieces)))) for place, (_, pieces) in group.items()}
+        return {place: row for place, row in rows.items() if all(grade.score is not None for grade in row)}
 
     def _merge_pieces(self, pieces: Sequence[Grade]) -> Grade:
         """A node takes its best piece's grade. If that is not Correct and a piece went ungraded, so does the node."""
@@ -245,16 +232,14 @@ def _zero_echoes(question: str, nodes: Sequence[NodeWithScore], grades: Sequence
     ]
 
 
-def _grade_of(place: int, piece: Piece, reading: GradedReply) -> Grade:
-    mark = reading.marks[place]
-    picks = tuple(span for number, span in enumerate(piece.strips, 1) if number in mark.keep)
-    grade = Grade(mark.score, mark.reason, picks=picks or None)
-    if place not in reading.together or len(reading.together) < 2:
-        return grade
-    grade = replace(grade, signals={TOGETHER: 1.0})
-    if mark.score is None:
-        return replace(grade, score=SURE, reason=_TOGETHER_REASON)
-    if mark.score < SURE:
-        why = f": {mark.reason}" if mark.reason else ""
-        return replace(grade, score=SURE, reason=f"{_TOGETHER_REASON} (alone {mark.score:.2f}{why})")
-    return grade
+def _grades_of(pieces: Sequence[Piece], marks: Sequence[Mark]) -> list[Grade]:
+    is_joint_answer = sum(mark.together for mark in marks) > 1
+    grades = []
+    for piece, mark in zip(pieces, marks, strict=True):
+        picks = tuple(span for number, span in enumerate(piece.strips, 1) if number in mark.keep)
+        grade = Grade(mark.score, mark.reason, picks=picks or None)
+        if mark.together and is_joint_answer:
+            reason = f"answers together with other passages (alone {mark.score:.2f}: {mark.reason})"
+            grade = replace(grade, score=max(mark.score or 0, SURE), reason=reason, signals={TOGETHER: 1.0})
+        grades.append(grade)
+    return grades

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from io import BytesIO
 
@@ -15,7 +15,7 @@ from llama_index_crag.graders.base import AT_ONCE, SEEN, Grade
 from llama_index_crag.graders.llm_prompt import Rubric, pieces_of, reply_tokens_for, write_prompt
 from llama_index_crag.graders.llm_reply import read_reply
 from llama_index_crag.runtime.calls import Calls, run_in_thread
-from llama_index_crag.runtime.llm_caller import LLMCaller, LLMTimeoutError
+from llama_index_crag.runtime.llm_caller import LLMCaller
 from llama_index_crag.runtime.llm_dialects import is_inherited_from_custom
 from llama_index_crag.runtime.nodes import read_image
 from llama_index_crag.runtime.scope import deadline, time_left, within_deadline
@@ -45,16 +45,11 @@ class ImageViewer:
 
     async def grade(self, calls: Calls, question: str, nodes: Sequence[NodeWithScore], rubric: Rubric) -> list[Grade]:
         """A grade for each node, with the signal `SEEN`, or else "could not grade" with the cause."""
-        timeouts: list[LLMTimeoutError] = []
 
         async def grade_one(node: NodeWithScore) -> Grade:
             try:
-                if timeouts:
-                    raise timeouts[0]
                 return await within_deadline(calls, partial(self._look_at, calls, question, node, rubric))
             except CragError as error:
-                if isinstance(error, LLMTimeoutError):
-                    timeouts.append(error)
                 return Grade(None, str(error))
 
         # Images that hang must leave time to hand in the texts' grades, and to search.
@@ -80,18 +75,11 @@ class ImageViewer:
             if _ABOUT_IMAGES.search(str(error)) and not self._has_seen:
                 self.is_able = False
             raise
-        [mark] = (await calls.compute(read_reply, reply, prompt, 1)).marks
+        [mark] = await calls.compute(read_reply, reply, prompt, 1)
         if mark.score is None:
             return Grade(None, mark.reason)
         self.is_able = self._has_seen = True
         return Grade(mark.score, mark.reason, signals={SEEN: 1.0})
-
-
-def best_informed(by_image: Grade, by_caption: Grade) -> Grade:
-    """The grade of the image, or else that of its caption with a warning."""
-    if by_image.score is not None:
-        return by_image
-    return replace(by_caption, warning=f"An image was not graded: {by_image.reason}")
 
 
 def _load_image(node: NodeWithScore) -> ImageBlock:

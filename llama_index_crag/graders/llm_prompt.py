@@ -22,8 +22,8 @@ from llama_index_crag.text.words import Span
 GradeScale = Literal["numeric", "labels"]
 
 _VARIABLE = re.compile(r"\{([A-Za-z_]\w*)\}")
-_QUESTION_NAMES = ("question", "query", "query_str")
-_PASSAGE_NAMES = ("passages", "context", "context_str")
+_QUESTION_NAMES = {"question", "query", "query_str"}
+_PASSAGE_NAMES = {"passages", "context", "context_str"}
 _LABELS = {"yes": 1.0, "partly": 0.5, "no": 0.0}
 
 OPENING = "Grade each passage for the question below."
@@ -70,7 +70,7 @@ class Example:
         question: A question like those of your users.
         passage: A text that might be retrieved for it.
         grade: A number from 0 to 1, or `"yes"`, `"partly"` or `"no"`, whatever the grader's `scale`.
-        reason: A few words on why the passage gets this grade. By default none is shown.
+        reason: A few words on why the passage gets this grade.
     """
 
     question: str
@@ -202,7 +202,14 @@ def group_into_calls(cases: Cases, context_window: int, rubric: Rubric) -> list[
 
 def pieces_of(nodes: Sequence[NodeWithScore]) -> list[Piece]:
     """Each node as one piece."""
-    return [_whole_piece(place, node) for place, node in enumerate(nodes)]
+    pieces = []
+    for place, node in enumerate(nodes):
+        title = title_of(node, for_llm=True)
+        text = text_of(node)
+        lines = [" ".join(line[:_CHARACTERS_PER_ENTRY].split()) for line in metadata_lines(node)[:_METADATA_ENTRIES]]
+        metadata = tuple(line for line in lines if line != title)
+        pieces.append(Piece(place, title, text, strips=tuple(split_into_strips(text)), metadata=metadata))
+    return pieces
 
 
 def estimate_tokens(question: str, pieces: Sequence[Piece], rubric: Rubric) -> tuple[int, int]:
@@ -217,32 +224,15 @@ def quote(text: str) -> str:
 
 def _check_template(template: str) -> str:
     names = set(_VARIABLE.findall(template))
-    faults = [f"lacks {{{known[0]}}}" for known in (_QUESTION_NAMES, _PASSAGE_NAMES) if names.isdisjoint(known)]
-    faults += [f"has the unknown variable {{{name}}}" for name in sorted(names - {*_QUESTION_NAMES, *_PASSAGE_NAMES})]
-    if faults:
-        raise ValueError(
-            f"The grading template {' and '.join(faults)}. A template takes {{question}} and {{passages}}; "
-            "a string without variables is added to the built-in prompt."
-        )
+    if not (names & _QUESTION_NAMES and names & _PASSAGE_NAMES and names <= _QUESTION_NAMES | _PASSAGE_NAMES):
+        raise ValueError(f"A grading template has the variables {{question}} and {{passages}}; got {sorted(names)}.")
     return template
 
 
-def _read_example(given: object) -> Example:
+def _read_example(given: Example | tuple[Any, ...] | Mapping[str, Any]) -> Example:
     if isinstance(given, Example):
         return given
-    if isinstance(given, Mapping):
-        return Example(**given)
-    if isinstance(given, tuple | list):
-        return Example(*given)
-    raise TypeError("examples is a list of Example(question, passage, grade, reason), or of such tuples or dicts.")
-
-
-def _whole_piece(place: int, node: NodeWithScore) -> Piece:
-    title = title_of(node, for_llm=True)
-    text = text_of(node)
-    lines = [" ".join(line[:_CHARACTERS_PER_ENTRY].split()) for line in metadata_lines(node)[:_METADATA_ENTRIES]]
-    metadata = tuple(line for line in lines if line != title)
-    return Piece(node=place, title=title, text=text, strips=tuple(split_into_strips(text)), metadata=metadata)
+    return Example(**given) if isinstance(given, Mapping) else Example(*given)
 
 
 def _write_instructions(opening: str, rubric: Rubric) -> list[str]:

@@ -12,7 +12,7 @@ from pydantic import FiniteFloat, Strict
 
 from llama_index_crag.errors import GradingError
 from llama_index_crag.graders.base import Grade, TwoModeGrader, settings_of
-from llama_index_crag.graders.echo import is_echo, without_echo
+from llama_index_crag.graders.local.score import is_echo, without_echo
 from llama_index_crag.runtime.calls import Calls
 from llama_index_crag.runtime.llm_caller import keyless_copy
 from llama_index_crag.runtime.nodes import copy_of, text_of
@@ -34,17 +34,13 @@ class RerankerGrader(CopiedShallowly, TwoModeGrader):
     """Grades by the scores of a LlamaIndex reranker, so that grading runs wherever that reranker does.
 
     A reranker scores relevance, so expect it to trust a passage that is on the topic but lacks the answer. Every node
-    is scored, whatever the reranker's `top_n`, and one that it rejects scores 0. For an LLM, prefer `LLMGrader`, since
-    an LLM reranker's unreadable reply looks like a rejection.
+    is scored, whatever its `top_n`. For an LLM, prefer `LLMGrader`: a reranker's unreadable reply looks like a no.
 
     Args:
-        reranker: A node postprocessor that gives scores. One that only reorders cannot grade. If it holds a key, a
-            client or a model, pickling this grader raises `TypeError`.
-        scale: How to read its scores. `(lowest, highest)` maps that range to 0 to 1. `"logit"` maps -2 to 0.3, and 2 to
-            0.7. `"auto"` is `(1, 10)` for LlamaIndex's LLM rerankers, and otherwise `(0, 1)` until a score beyond ±1
-            shows them to be logits. Name the scale if you know it, above all before you cache or calibrate.
-        thresholds: The scores at which the verdicts change, after that mapping. With None, 0.7 is Correct and a score
-            below 0.3 is Incorrect.
+        reranker: A node postprocessor that gives scores. If it holds a key, a client or a model, it cannot be pickled.
+        scale: The range `(lowest, highest)` of its scores, or `"logit"`. `"auto"` guesses from the scores, so name the
+            scale before you cache or calibrate.
+        thresholds: Where the verdicts change, on a scale from 0 to 1. With None, at 0.7 and 0.3.
     """
 
     @checked
@@ -108,8 +104,6 @@ class RerankerGrader(CopiedShallowly, TwoModeGrader):
                 reranker.postprocess_nodes, reranker.apostprocess_nodes, sent, QueryBundle(question)
             )
             for node in ranked:
-                if node.node_id not in left:
-                    raise GradingError("The reranker returned nodes that it was not given. It must keep their ids.")
                 is_number = node.score is not None and math.isfinite(node.score)
                 scores[left[node.node_id]] = node.score if is_number else None
             if not ranked or self._by_llm:
@@ -138,20 +132,16 @@ class RerankerGrader(CopiedShallowly, TwoModeGrader):
 def _nodes_to_rank(question: str, nodes: Sequence[NodeWithScore]) -> dict[int, NodeWithScore]:
     """Copies with distinct ids and no retriever score, which a reranker that only reorders would hand back."""
     shown = {}
-    ids = set()
     for place, node in enumerate(nodes):
         text = text_of(node)
-        rest = without_echo(question, text)
-        if rest != text and is_echo(question, text):
+        if is_echo(question, text):
             continue
-        twin = copy_of(node)
+        twin = shown[place] = copy_of(node)
         twin.score = None
-        if node.node_id in ids:
+        if any(other.node_id == node.node_id for other in nodes[:place]):
             twin.node.id_ = f"{node.node_id}#{place}"
-        if rest != text:
+        if (rest := without_echo(question, text)) != text:
             twin.node.set_content(rest)
-        ids.add(twin.node_id)
-        shown[place] = twin
     return shown
 
 

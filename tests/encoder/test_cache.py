@@ -1,15 +1,15 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 from llama_index_crag.encoder import loading
 from llama_index_crag.encoder.cache import converted, entry_of
 from llama_index_crag.encoder.loading import load_models
-from llama_index_crag.encoder.model import Model, TokenizedText, relevance
+from llama_index_crag.encoder.model import Model, relevance
 from llama_index_crag.encoder.spec import EMBEDDER, ModelSpec
 from llama_index_crag.errors import ModelError
 from tests.support.checkpoints import tokenizer_file, write_checkpoint
@@ -27,7 +27,7 @@ def spec(tokenizer, tmp_path, monkeypatch):
 
 
 def logit(spec):
-    return relevance(Model(converted(spec)), "why? " * 50, [TokenizedText("because of the rain " * 40)])()[0]
+    return relevance(Model(converted(spec)), "why? " * 50, ["because of the rain " * 40])[0]
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta", "electra"])
@@ -122,6 +122,9 @@ def test_a_failure_is_not_retried_at_once(spec, tokenizer, tmp_path, monkeypatch
     if how == "wait":
         now = loading.time.monotonic
         monkeypatch.setattr(loading.time, "monotonic", lambda: now() + 6)
+        with pytest.raises(ModelError, match="does not exist"):  # It starts an attempt, and does not wait for it.
+            load_models(late)
+        loading._loaders[os.getpid(), late]._latest.result(60)
     assert load_models(late, retry=how == "ask")[0] is load_models(late)[0]
 
 
@@ -134,13 +137,11 @@ def test_the_size_of_a_download_is_said_before_it_starts(monkeypatch, tmp_path):
     assert 0 <= said.find("(1,176 MB)") < said.find("Could not download")
 
 
-@pytest.mark.parametrize(("platform", "remedy"), [("win32", "Visual C"), ("linux", "pip install")])
-def test_a_runtime_that_cannot_be_imported_is_not_blamed_on_the_checkpoint(spec, monkeypatch, platform, remedy):
+def test_a_runtime_that_cannot_be_imported_is_not_blamed_on_the_checkpoint(spec, monkeypatch):
     def fail():
         raise ImportError("DLL load failed while importing onnxruntime_pybind11_state")
 
     monkeypatch.setattr("llama_index_crag.encoder.model.import_onnxruntime", fail)
-    monkeypatch.setattr(loading, "sys", SimpleNamespace(platform=platform))
-    with pytest.raises(ModelError, match=f"DLL load failed.*{remedy}") as raised:
+    with pytest.raises(ModelError, match=r"DLL load failed.*Reinstall.*Visual C") as raised:
         load_models(spec)
     assert "checkpoint" not in str(raised.value)

@@ -121,15 +121,16 @@ def test_a_blocked_hub_is_explained_and_tried_again_in_the_background(hub, start
     hub.fault, app = fault, start()
     said = app("ask()")
     assert cause in said and remedy in said and "crag download" in said
-    assert hub.asked.acquire(timeout=60) and hub.asked.acquire(timeout=60)  # No query asked for the second.
-    assert app("ask(1)") == said  # A query that waited for a hung attempt would name its deadline.
+    # A query that waited for a hung attempt would name its deadline.
+    assert app("loading.time.sleep(0.3) or ask(1)") == said
+    assert hub.asked.acquire(timeout=60) and hub.asked.acquire(timeout=60)
     assert cause in app("warm()")
     hub.fault = None
     assert app("any(loading.time.sleep(0.1) or ask() == 'graded' for _ in range(600))")
 
 
 def test_offline_mode_is_named(hub, start):
-    assert "Unset HF_HUB_OFFLINE" in start(HF_HUB_OFFLINE=1)("ask()")
+    assert "HF_HUB_OFFLINE" in start(HF_HUB_OFFLINE=1)("ask()")
     assert not hub.asked.acquire(blocking=False)
 
 
@@ -137,7 +138,7 @@ def test_a_refused_connection_is_named(start):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         app = start(HF_ENDPOINT=f"http://127.0.0.1:{closed.getsockname()[1]}")
-        said = app("[ask(), setattr(loading._Loader, '_follow_up', lambda *_: None)]")[0]
+        said = app("ask()")
     assert "refused" in said and "HF_ENDPOINT" in said
 
 

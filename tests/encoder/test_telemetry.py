@@ -12,7 +12,7 @@ print("imported with", os.environ.get("ORT_DISABLE_TELEMETRY"))
 def get_available_providers(): return ["CPUExecutionProvider"]
 def disable_telemetry_events(): print("events disabled")
 """
-USE = "from llama_index_crag.encoder.spec import read_providers as use; use('CPUExecutionProvider'); "
+USE = "from llama_index_crag.encoder.spec import read_providers as use; use(['CPUExecutionProvider']); "
 
 
 @pytest.mark.parametrize(

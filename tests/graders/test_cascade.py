@@ -118,3 +118,11 @@ def test_an_unrelated_passage_that_the_llm_likes_is_marked_down(call, texts, fir
     correction = call(corrector, "correct", QUESTION, nodes(*texts))
     assert correction.grades[1].verdict == ("ambiguous" if doubted else "correct")
     assert ("marked down" in correction.grades[1].reason) == ("marked down" in str(correction.warnings)) == doubted
+
+
+def test_a_mark_down_discards_nothing_even_without_an_ambiguous_band(call):
+    llm = LLMGrader(ScriptedLLM(LAST), thresholds=Thresholds(0.5, 0.5))
+    corrector = CorrectivePostprocessor(CascadeGrader(Fixed(0.5, 0.1), llm))
+    correction = call(corrector, "correct", QUESTION, nodes(WEAK, BAD))
+    assert correction.grades[1].verdict == "ambiguous" and "marked down" in correction.grades[1].reason
+    assert BAD in [node.text for node in correction.nodes]

@@ -41,9 +41,9 @@ def test_repeating_the_examples_grades_nothing(scale):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"prompt": "Judge {question}"}, "lacks {passages}"),
-        ({"prompt": PromptTemplate("Judge it")}, "lacks {question}"),
-        ({"prompt": "{question} {passages} {day}"}, "unknown variable {day}"),
+        ({"prompt": "Judge {question}"}, r"{passages}; got \['question'"),
+        ({"prompt": PromptTemplate("Judge it")}, r"{passages}; got \[\]"),
+        ({"prompt": "{question} {passages} {day}"}, "got .*day"),
         ({"examples": [("q", "p", 7)]}, "less than or equal to 1"),
         ({"examples": [("q", "p", "maybe")]}, "from 0 to 1"),
         ({"scale": "stars"}, "'labels'"),

@@ -1,16 +1,16 @@
 """`LocalGrader`, and how the models' readings of windows become the grades of nodes."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache
 from typing import Any, Literal, Self
 
 from llama_index.core.schema import NodeWithScore
 
 from llama_index_crag.encoder.loading import load_models
-from llama_index_crag.encoder.model import Model
+from llama_index_crag.encoder.model import Model, Tokenizer
 from llama_index_crag.encoder.scheduler import OutOfTimeError, scheduler, usable_cores
 from llama_index_crag.encoder.spec import (
     CROSS_ENCODER,
@@ -23,9 +23,18 @@ from llama_index_crag.encoder.spec import (
     Provider,
 )
 from llama_index_crag.errors import ModelError
-from llama_index_crag.graders.base import AT_ONCE, DOUBTED, RULES, Grade, Grader, Pair, ask_each, graders_within
-from llama_index_crag.graders.echo import is_echo
-from llama_index_crag.graders.local.makeshift import MOST_CHARACTERS, leave_unread, step_down, unread_grade
+from llama_index_crag.graders.base import (
+    AT_ONCE,
+    DOUBTED,
+    RULES,
+    STEPPED_DOWN,
+    UNREAD,
+    Grade,
+    Grader,
+    Pair,
+    ask_each,
+    graders_within,
+)
 from llama_index_crag.graders.local.score import (
     NODE_NOT_ENGLISH,
     NOT_ENGLISH,
@@ -34,6 +43,7 @@ from llama_index_crag.graders.local.score import (
     adds_little,
     answer_span,
     is_beyond_the_models,
+    is_echo,
     is_rival,
     missing_names,
     preset_name,
@@ -42,6 +52,7 @@ from llama_index_crag.graders.local.score import (
     strip_scores,
 )
 from llama_index_crag.graders.local.windows import (
+    WINDOW_CHARACTERS,
     CutText,
     Funnel,
     Models,
@@ -57,6 +68,7 @@ from llama_index_crag.runtime.nodes import metadata_lines, origin_of, text_of, t
 from llama_index_crag.runtime.options import checked
 from llama_index_crag.runtime.scope import Spending, current_scope, spend
 from llama_index_crag.strips import Passage
+from llama_index_crag.strips.refiner import most_promising, stems_of
 from llama_index_crag.text.language import find_foreign, is_english_question
 from llama_index_crag.text.question import parts_of, read_request
 from llama_index_crag.text.words import content_words
@@ -76,34 +88,21 @@ _CLEAR_NO = -0.5
 class LocalGrader(Grader):
     """The default grader. It runs three small English models on the CPU, and needs no key, no LLM and no PyTorch.
 
-    Each node is cut into *windows* of about 160 tokens. An *embedder* finds the windows that are about the same thing
-    as the question. A *cross-encoder* scores how relevant those are. A *judge* then says whether the best two hold the
-    answer. A node takes the score of its best window. A few rules overrule the models, and `Grade.reason` names the one
-    that applied. Text in another language is "could not grade"; see `multilingual`.
-
-    Each model is a Hugging Face name, `name@revision`, a folder or an `.onnx` file. The guide to graders lists the
-    architectures that can be read, the limits on large inputs, and the `Grade.signals`.
+    An *embedder* finds the windows of each node that are on the question's subject, a *cross-encoder* scores their
+    relevance, and a *judge* says whether the best two hold the answer. A few rules overrule the models, and
+    `Grade.reason` names the one that applied. Text in another language is "could not grade"; see `multilingual`.
 
     Args:
-        cross_encoder: The model that scores relevance. The default is `cross-encoder/ms-marco-MiniLM-L6-v2`.
-        judge: A Flan-T5 of any size. `"auto"` is `google/flan-t5-base`, a download of 993 MB, and
-            `google/flan-t5-small` has 310 MB. None uses no judge, which suits small machines, but is more easily fooled
-            by a passage that is on the topic and lacks the answer.
-        embedder: A sentence embedder that uses mean pooling and no prompt prefix. `"auto"` is
-            `sentence-transformers/all-MiniLM-L6-v2`. With None, the cross-encoder reads every window.
-        precision: Whether the weights are converted to `"int8"`, which is smaller and faster, or to `"float32"`.
-        providers: ONNX Runtime's execution providers, each a name or `(name, options)`, such as
-            `[("CUDAExecutionProvider", {"device_id": 0})]`. None uses the CPU. With another provider first, the weights
-            are float32. Options may hold a key, so a pickle loses them; build the grader in each worker instead.
-        thresholds: The scores at which the verdicts change. None uses those that were fitted for the shipped models: by
-            default, 0.4 is Correct and below 0.13 is Incorrect. With other models, calibrate or give your own.
+        cross_encoder: A Hugging Face name, `name@revision`, a folder or an `.onnx` file, as are the other two models.
+        judge: A Flan-T5 of any size. `"auto"` is `google/flan-t5-base`. None is lighter, and more easily fooled.
+        embedder: One with mean pooling. `"auto"` is `sentence-transformers/all-MiniLM-L6-v2`, and None uses none.
+        precision: `"int8"`, which is smaller and faster, or `"float32"`, which any provider but the CPU gets.
+        providers: ONNX Runtime's execution providers, each a name or `(name, options)`. A pickle loses the options.
+        thresholds: The scores at which the verdicts change. None uses those that were fitted for the shipped models.
     """
 
     unsure: tuple[float, float] = (0.1, 0.55)
-    """The band of best scores in which a cascade asks its second grader.
-
-    A cascade without a band of its own also asks about any lower score, unless the node is plainly off topic.
-    """
+    """The band of best scores in which a cascade asks its second grader. Below it, it asks unless all is off topic."""
 
     def __init__(
         self,
@@ -128,13 +127,7 @@ class LocalGrader(Grader):
 
     @classmethod
     def multilingual(cls, **options: Any) -> Self:
-        """Return a grader for other languages than English, with weights and thresholds that were fitted on them.
-
-        Its only model is `cross-encoder/mmarco-mMiniLMv2-L12-H384-v1` (Apache-2.0, 488 MB).
-
-        Args:
-            **options: Further arguments of `LocalGrader`, such as `thresholds`.
-        """
+        """Return a grader for other languages than English. It takes the other arguments of `LocalGrader`."""
         options = {"embedder": None, "judge": None, **options}
         return cls(MULTILINGUAL_CROSS_ENCODER, **options)
 
@@ -144,26 +137,14 @@ class LocalGrader(Grader):
         return [spec for spec in (self.cross_encoder, self.embedder, self.judge) if spec]
 
     def warmup(self) -> None:
-        """Download, convert and load the models now, so that the first query does not wait for that.
-
-        Converted models are kept in your user cache folder, or in `CRAG_CACHE_DIR`.
-
-        Raises:
-            ModelError: If a model cannot be downloaded, converted or loaded.
-        """
+        """Download, convert and load the models now, so that no query waits for that. Raises `ModelError`."""
         load_models(*self.models, retry=True)
 
     def grade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
-        """Return one `Grade` for each node, in the same order. The first call loads the models.
-
-        If the models cannot meet `Limits.deadline`, the grades are *stepped down* to a rough kind that counts words.
-
-        Raises:
-            ModelError: If a model cannot be loaded. During a query, that counts as "could not grade".
-        """
+        """Return one `Grade` for each node. The first call loads the models, or raises `ModelError`."""
         if not nodes:
             return []
-        models = self._load()
+        models = _load(self.cross_encoder, self.embedder, self.judge)
         weights = self.weights
         grades: dict[int, Grade] = {}
         foreign = find_foreign(question, [text_of(node) for node in nodes])
@@ -176,8 +157,8 @@ class LocalGrader(Grader):
         weights = replace(weights, scale=self.thresholds)
 
         readable = {i: node for i, node in enumerate(nodes) if i not in grades}
-        if sum(len(text_of(node)) for node in readable.values()) > MOST_CHARACTERS:
-            grades |= leave_unread(question, readable, self.thresholds, models.cross_encoder.tokenizer)
+        if sum(len(text_of(node)) for node in readable.values()) > _MOST_CHARACTERS:
+            grades |= _leave_unread(question, readable, self.thresholds, models.cross_encoder.tokenizer)
             readable = {i: node for i, node in readable.items() if i not in grades}
         if readable:
             reading = _Reading(question, list(readable.values()), models, weights)
@@ -197,15 +178,6 @@ class LocalGrader(Grader):
             return shipped_weights("multilingual")
         return shipped_weights(preset_name(embedder=bool(self.embedder), judge=bool(self.judge)))
 
-    def _load(self) -> Models:
-        """All at once, so that no later question starts a download."""
-        loaded = dict(zip(self.models, load_models(*self.models), strict=True))
-        return Models(
-            cross_encoder=loaded[self.cross_encoder],
-            embedder=loaded[self.embedder] if self.embedder else None,
-            judge=loaded[self.judge] if self.judge else None,
-        )
-
     def _version_parts(self) -> object:
         fingerprints = [model.fingerprint for model in load_models(*self.models)]
         return fingerprints, dict(self.weights.values), RULES
@@ -214,6 +186,14 @@ class LocalGrader(Grader):
         judge = self.judge and self.judge.source
         embedder = self.embedder and self.embedder.source
         return f"LocalGrader({self.cross_encoder.source!r}, judge={judge!r}, embedder={embedder!r})"
+
+
+@cache
+def _load(*specs: ModelSpec | None) -> Models:
+    """All at once, so that no later question starts a download."""
+    cross_encoder, *others = load_models(*filter(None, specs))
+    embedder, judge = (others.pop(0) if spec else None for spec in specs[1:])
+    return Models(cross_encoder, embedder, judge)
 
 
 def judge_within(grader: Grader) -> Model | None:
@@ -236,10 +216,7 @@ class _Finding:
 
 
 class _Reading:
-    """One question, and the nodes that the models are to read for it.
-
-    The nodes are cut into windows only once it is their turn, so that a query which is turned away costs little.
-    """
+    """One question, and the nodes that the models are to read for it."""
 
     def __init__(self, question: str, nodes: Sequence[NodeWithScore], models: Models, weights: Weights) -> None:
         self._question = question
@@ -255,52 +232,70 @@ class _Reading:
         self._are_subjects = bool(subjects)
         self._parts = [fold(part) for part in subjects or parts_of(question)]
         self._whole = fold(question) if len(self._parts) > 1 and not subjects and models.judge else ""
-        self._wordings = list(dict.fromkeys([*self._parts, self._whole] if self._whole else self._parts))
 
     def grades(self) -> list[Grade]:
         sizes = [len(passage.text) for passage in self._passages]
         new = sum(len(own.text) for own, lines in self._described if not was_cut_before(own, lines, self._tokenizer))
         work = estimate_work(self._models, sizes, new=new, questions=len(self._parts))
         try:
-            with scheduler().turn(self._models, work):
+            with scheduler().turn(self._models, work):  # Before any cutting, so that being turned away costs little.
                 return self._read_in_full()
         except OutOfTimeError:
             if current_scope().caller_has_left:
                 raise
-            is_far = not new and self._is_far_by_known_vectors()
-            return step_down(self._parts, self._passages, self._weights.scale, is_far=is_far)
-
-    @cached_property
-    def _cuts(self) -> list[CutText]:
-        return [cut_into_windows(passage, lines, self._tokenizer) for passage, lines in self._described]
-
-    @cached_property
-    def _echoes(self) -> set[int]:
-        """Nodes with only the question's words. The models would rank them first, and so not judge the others."""
-        return {i for i, passage in enumerate(self._passages) if is_echo(self._question, passage.text)}
-
-    @cached_property
-    def _funnel(self) -> Funnel:
-        windows = [Window(i, *w) for i, cut in enumerate(self._cuts) if i not in self._echoes for w in cut.windows]
-        return Funnel(self._question, windows, self._models)
+            return _step_down(self._parts, self._passages, self._weights.scale)
 
     def _read_in_full(self) -> list[Grade]:
-        if not self._funnel.windows:
-            return self._grades_from([], [])
-        self._funnel.embed(self._wordings)
-        clues = [self._clues(part) for part in self._parts]
-        readings = [self._read(part, found) for part, found in zip(self._parts, clues, strict=True)]
-        spend(Spending(unread_windows=len(self._funnel.unread)))
-        return self._grades_from(readings, clues)
+        cuts = [cut_into_windows(passage, lines, self._tokenizer) for passage, lines in self._described]
+        # The models would rank a node with only the question's words first, and so not judge the others.
+        echoes = {i for i, passage in enumerate(self._passages) if is_echo(self._question, passage.text)}
+        windows = [Window(i, *fields) for i, cut in enumerate(cuts) if i not in echoes for fields in cut.windows]
+        by_part, worth, kept_whole = self._read_windows(windows, cuts)
+        scale = self._weights.scale
+        is_unanswered = any(max(found.score for found in part.values()) < scale.correct for part in by_part)
+        grades = []
+        for i, passage in enumerate(self._passages):
+            if i in kept_whole or i in echoes:
+                worth[i] = [max(score, 0.5) for score in worth[i]]
+            if findings := [part[i] for part in by_part if i in part]:
+                best = max(findings, key=lambda found: found.score)
+                grade = _grade_of(best, passage, self._weights, other_part_missing=len(by_part) > 1 and is_unanswered)
+            elif i in echoes:  # Not Incorrect, since "Dahl: sesame" answers in the question's words.
+                grade = Grade(scale.incorrect if scale.incorrect < scale.correct else 0.0, "only repeats the question")
+            elif cuts[i].windows:
+                grade = _unread_grade(scale, passage.text, is_kept=i in kept_whole)
+            else:
+                grade = Grade(0.0, "no words")
+            grades.append(replace(grade, strip_scores=tuple(worth[i])))
+        return grades
 
-    def _is_far_by_known_vectors(self) -> bool:
-        if not (self._funnel.windows and self._funnel.is_far_by_known_vectors(self._wordings)):
-            return False
-        return all(_models_can_rule_out(self._clues(part)) for part in self._parts)
+    def _read_windows(
+        self, windows: Sequence[Window], cuts: Sequence[CutText]
+    ) -> tuple[list[dict[int, _Finding]], list[list[float]], set[int]]:
+        """The findings for each part of the question, the scores of each node's strips, and the nodes to keep whole."""
+        worth = [[0.0] * len(passage.strips) for passage in self._passages]
+        if not windows:
+            return [], worth, set()
+        wordings = list(dict.fromkeys([*self._parts, self._whole] if self._whole else self._parts))
+        funnel = Funnel(self._question, wordings, windows, self._models)
+        partly_unread = {window.node for window in funnel.unread}
+        by_part = []
+        kept_whole = set()
+        for part in self._parts:
+            clues = self._clues(part, cuts, partly_unread)
+            rivals = {i for i, clue in enumerate(clues) if clue["rival"]}
+            beyond = {i for i, clue in enumerate(clues) if clue["beyond_models"]}
+            read = funnel.read(part, rivals, whole=self._whole, is_subject=self._are_subjects, may_stop=not beyond)
+            by_part.append(_best_of_each_node(part, read, clues, self._weights))
+            scores = strip_scores(part, read, self._passages, beyond)
+            worth = [list(map(max, old, new)) for old, new in zip(worth, scores, strict=True)]
+            # Word overlap decided what went unread, and says as little of such a node as the models do.
+            kept_whole |= beyond & partly_unread
+        spend(Spending(unread_windows=len(funnel.unread)))
+        return by_part, worth, kept_whole
 
-    def _clues(self, part: str) -> list[Signals]:
+    def _clues(self, part: str, cuts: Sequence[CutText], partly_unread: set[int]) -> list[Signals]:
         """What the rules see in each node."""
-        partly_unread = {window.node for window in self._funnel.unread}
         return [
             {
                 "rival": is_rival(part, cut.whole),
@@ -309,52 +304,8 @@ class _Reading:
                 "beyond_models": is_beyond_the_models(self._question, part, passage.text, self._tokenizer),
                 **({"partly_unread": True} if i in partly_unread else {}),
             }
-            for i, (cut, passage) in enumerate(zip(self._cuts, self._passages, strict=True))
+            for i, (cut, passage) in enumerate(zip(cuts, self._passages, strict=True))
         ]
-
-    def _read(self, part: str, clues: Sequence[Signals]) -> list[WindowScores]:
-        rivals = {i for i, clue in enumerate(clues) if clue["rival"]}
-        return self._funnel.read(
-            part, rivals, whole=self._whole, is_subject=self._are_subjects, may_stop_early=_models_can_rule_out(clues)
-        )
-
-    def _grades_from(
-        self, readings: Sequence[Sequence[WindowScores]], clues: Sequence[Sequence[Signals]]
-    ) -> list[Grade]:
-        """Both arguments have an entry for each part of the question."""
-        passages = self._passages
-        weights = self._weights
-        worth = [[0.0] * len(passage.strips) for passage in passages]
-        by_part = []
-        for part, read, found in zip(self._parts, readings, clues, strict=False):
-            by_part.append(_best_of_each_node(part, read, found, weights))
-            beyond_models = {i for i, clue in enumerate(found) if clue["beyond_models"]}
-            scores = strip_scores(part, read, passages, beyond_models)
-            worth = [list(map(max, old, new)) for old, new in zip(worth, scores, strict=True)]
-
-        unanswered = [max(found.score for found in part.values()) < weights.scale.correct for part in by_part]
-        grades = []
-        for i, passage in enumerate(passages):
-            # Word overlap decided what went unread, and says as little of such a node as the models do.
-            is_kept_whole = any(found[i]["beyond_models"] and found[i].get("partly_unread") for found in clues)
-            if is_kept_whole or i in self._echoes:
-                worth[i] = [max(score, 0.5) for score in worth[i]]
-            if findings := [part[i] for part in by_part if i in part]:
-                best = max(findings, key=lambda found: found.score)
-                grade = _grade_of(best, passage, weights, other_part_missing=len(by_part) > 1 and any(unanswered))
-            elif i in self._echoes:  # Not Incorrect, since "Dahl: sesame" answers in the question's words.
-                has_ambiguous_band = weights.scale.incorrect < weights.scale.correct
-                grade = Grade(weights.scale.incorrect if has_ambiguous_band else 0.0, "only repeats the question")
-            elif self._cuts[i].windows:
-                grade = unread_grade(weights.scale, passage.text, is_kept=is_kept_whole)
-            else:
-                grade = Grade(0.0, "no words")
-            grades.append(replace(grade, strip_scores=tuple(worth[i])))
-        return grades
-
-
-def _models_can_rule_out(clues: Sequence[Signals]) -> bool:
-    return not any(clue["beyond_models"] for clue in clues)
 
 
 def _lead_ins(passage: Passage, passages: Sequence[Passage]) -> list[str]:
@@ -400,3 +351,55 @@ def _grade_of(found: _Finding, passage: Passage, weights: Weights, *, other_part
         signals[DOUBTED] = 1.0
     answer = answer_span(found.part, passage, found.reading) if verdict is Verdict.CORRECT else None
     return Grade(score, reason_for(verdict, signals), answer=answer, signals=signals)
+
+
+# With too little time or too much text, grades go by shared words. Those miss a paraphrase, so none is Incorrect.
+
+_MOST_CHARACTERS = 300_000
+"""The most text that one grading cuts into windows."""
+_SAMPLE = 2000
+_ENOUGH_WORDS = 0.6
+"""The share of a question's words with which a window is taken to answer it."""
+_WARNING = "The local models could not meet the deadline, so the verdict was stepped down and nothing was trimmed."
+
+
+def _step_down(parts: Sequence[str], passages: Sequence[Passage], scale: Thresholds) -> list[Grade]:
+    """Grades without the models, for the parts of a question."""
+    by_part = [[_best_share(stems, passage) for passage in passages] for stems in map(stems_of, parts)]
+    is_answered = all(max(shares) >= _ENOUGH_WORDS for shares in by_part)
+    grades = []
+    for share in map(max, zip(*by_part, strict=True)):
+        if is_answered and share >= _ENOUGH_WORDS:
+            score = scale.correct
+        else:
+            score = scale.incorrect + (scale.correct - scale.incorrect) * share / 2
+        reason = f"has {share:.0%} of the question's words; there was no time for the models"
+        grades.append(Grade(score, reason, warning=_WARNING, signals={STEPPED_DOWN: 1.0}))
+    return grades
+
+
+def _best_share(stems: Sequence[str], passage: Passage) -> float:
+    """The largest share of the stems in a stretch as long as a window, with the title."""
+    title, text = passage.title.lower(), passage.text.lower()
+    stretches = (f"{title} {text[at : at + WINDOW_CHARACTERS]}" for at in range(0, len(text), WINDOW_CHARACTERS // 2))
+    return max((sum(stem in stretch for stem in stems) for stretch in stretches), default=0) / max(len(stems), 1)
+
+
+def _leave_unread(
+    question: str, nodes: Mapping[int, NodeWithScore], scale: Thresholds, tokenizer: Tokenizer
+) -> dict[int, Grade]:
+    """A grade for each node that is too unpromising to be among the first `_MOST_CHARACTERS`."""
+    texts = [text_of(node) for node in nodes.values()]
+    read = set(most_promising(question, texts, _MOST_CHARACTERS))
+    unread = {place: text for i, (place, text) in enumerate(zip(nodes, texts, strict=True)) if i not in read}
+    spend(Spending(unread_windows=sum(1 + len(text) // WINDOW_CHARACTERS for text in unread.values())))
+    return {
+        place: _unread_grade(scale, text, is_kept=is_beyond_the_models(question, question, text[:_SAMPLE], tokenizer))
+        for place, text in unread.items()
+    }
+
+
+def _unread_grade(scale: Thresholds, text: str, *, is_kept: bool) -> Grade:
+    """The lowest grade that is not Incorrect."""
+    reason = "not read, since other text shares more words with the question"
+    return Grade(scale.incorrect, reason, picks=((0, len(text)),) if is_kept else None, signals={UNREAD: 1.0})

@@ -3,8 +3,6 @@
 A window is a run of the text under the node's metadata and headings. The cross-encoder and the embedder learnt from
 short passages, and overlook a sentence deep in a long one. Short windows are also cheaper, since attention grows with
 the square of the length. What does not depend on the question is worked out once for each text, and remembered.
-
-The embedder reads every window, the cross-encoder the eight most promising, and the judge the best two.
 """
 
 import re
@@ -21,10 +19,9 @@ from typing import NamedTuple
 import numpy as np
 from cachetools import LRUCache, cached
 
-from llama_index_crag.encoder.checkpoint import Floats
 from llama_index_crag.encoder.model import (
+    Floats,
     Model,
-    TokenizedText,
     Tokenizer,
     both_ends,
     conclusions,
@@ -291,37 +288,17 @@ def estimate_work(models: Models, sizes: Sequence[int], *, new: int, questions: 
 class Funnel:
     """Reads the windows of one set of nodes, for a question or for each of its parts.
 
-    Past a cap, those that share the fewest words with the question are left in `unread`.
+    Past a cap, those that share the fewest words with the question are left in `unread`. `read` takes only the
+    `wordings` that are given here.
     """
 
-    def __init__(self, question: str, windows: Sequence[Window], models: Models) -> None:
+    def __init__(self, question: str, wordings: Sequence[str], windows: Sequence[Window], models: Models) -> None:
         self._cross_encoder, self._embedder, self._judge = models
         self.windows, self.unread = _within_the_cap(question, windows)
-        texts = [window.text for window in self.windows] if self._embedder else []
-        with _cache_lock:
-            self._vectors = {text: _vectors.get((self._embedder, text_key(text))) for text in texts}
-        self._similarities: dict[str, Floats] = {}
+        self._similarities = _compare(self._embedder, wordings, self.windows) if self._embedder else {}
         self._relevances: dict[str, Floats] = {}
 
-    def embed(self, questions: Sequence[str]) -> None:
-        """The first stage: compare the questions with every window. `read` takes only these questions."""
-        if self._embedder:
-            new = self._not_embedded()
-            found = vectors(self._embedder, [*new, *(both_ends(each, _LONGEST_QUESTION) for each in questions)])
-            self._vectors.update(zip(new, found, strict=False))
-            with _cache_lock:
-                _vectors.update({(self._embedder, text_key(text)): found[i] for i, text in enumerate(new)})
-            self._similarities = dict(zip(questions, map(self._compare, found[len(new) :]), strict=True))
-
-    def is_far_by_known_vectors(self, questions: Sequence[str]) -> bool:
-        """`is_far`, in a few milliseconds and without queueing. False unless every window was embedded before."""
-        if not self._embedder or self._not_embedded():
-            return False
-        found = vectors(self._embedder, [both_ends(each, _LONGEST_QUESTION) for each in questions], queued=False)
-        self._similarities = dict(zip(questions, map(self._compare, found), strict=True))
-        return all(map(self.is_far, questions))
-
-    def is_far(self, question: str) -> bool:
+    def _is_far(self, question: str) -> bool:
         """Whether the embedder alone settles that nothing answers. It overlooks codes and names, so words count too."""
         if question not in self._similarities or self.unread:
             return False
@@ -330,20 +307,14 @@ class Funnel:
         return not shares_much and float(self._similarities[question].max()) < _FAR_SIMILARITY
 
     def read(
-        self,
-        question: str,
-        rivals: Container[int],
-        *,
-        whole: str = "",
-        is_subject: bool = False,
-        may_stop_early: bool = True,
+        self, question: str, rivals: Container[int], *, whole: str, is_subject: bool, may_stop: bool
     ) -> list[WindowScores]:
         """A reading of each window, the most promising first. `rivals` are nodes about another year or edition.
 
         A part such as "and is it paid?" names no topic, so a window matches it at least as well as the `whole`.
         """
         wordings = [question, whole] if whole else [question]
-        is_far = may_stop_early and all(map(self.is_far, wordings))
+        is_far = may_stop and all(map(self._is_far, wordings))
         far = np.full(len(self.windows), _FAR_RELEVANCE, np.float32)
         relevances = [far if is_far else self._relevances_to(wording) for wording in wordings]
         promise = relevances[0] - _RIVAL_HANDICAP * np.array([window.node in rivals for window in self.windows])
@@ -354,19 +325,12 @@ class Funnel:
         best_relevances = np.max(relevances, axis=0).tolist()
         scores = zip(self.windows, similarities, best_relevances, promise.tolist(), strict=True)
         readings = sorted((WindowScores(*each) for each in scores), key=lambda reading: -reading.promise)
-        is_settled = may_stop_early and not self.unread and all(reading.is_off_topic for reading in readings)
+        is_settled = may_stop and not self.unread and all(reading.is_off_topic for reading in readings)
         if self._judge and not is_settled:
             texts = [reading.window.text for reading in readings[:_JUDGED]]
             for i, margin in enumerate(_ask_judge(self._judge, question, texts, is_subject=is_subject)):
                 readings[i] = replace(readings[i], judge=margin)
         return readings
-
-    def _not_embedded(self) -> list[str]:
-        return [text for text, vector in self._vectors.items() if vector is None]
-
-    def _compare(self, question_vector: Floats) -> Floats:
-        similarities: Floats = np.array([self._vectors[window.text] for window in self.windows]) @ question_vector
-        return similarities
 
     def _relevances_to(self, question: str) -> Floats:
         if question not in self._relevances:
@@ -376,10 +340,23 @@ class Funnel:
                 weights = _weigh_shared_words(question, self.windows)
                 sharing = sorted((i for i in read if weights[i]), key=lambda i: -weights[i])
                 read = sorted({*nearest, *sharing[:_MOST_WORDS_SHARED]})
-            logits = relevance(self._cross_encoder, question, [TokenizedText(self.windows[i].text) for i in read])()
+            logits = relevance(self._cross_encoder, question, [self.windows[i].text for i in read])
             self._relevances[question] = np.full(len(self.windows), min(logits), np.float32)
             self._relevances[question][read] = logits
         return self._relevances[question]
+
+
+def _compare(embedder: Model, questions: Sequence[str], windows: Sequence[Window]) -> dict[str, Floats]:
+    """The cosine between each question and every window. Only the windows that were never seen are embedded."""
+    with _cache_lock:
+        known = {window.text: _vectors.get((embedder, text_key(window.text))) for window in windows}
+    new = [text for text, vector in known.items() if vector is None]
+    found = vectors(embedder, [*new, *(both_ends(question, _LONGEST_QUESTION) for question in questions)])
+    with _cache_lock:
+        for text, vector in zip(new, found, strict=False):
+            known[text] = _vectors[embedder, text_key(text)] = vector
+    matrix = np.array([known[window.text] for window in windows])
+    return {question: matrix @ vector for question, vector in zip(questions, found[len(new) :], strict=True)}
 
 
 def _asked_words(question: str) -> list[str]:

@@ -132,11 +132,11 @@ def test_a_stepped_down_verdict_is_flagged_and_discards_nothing(runs, overload, 
     assert texts(correction) == given and "stepped down" in correction.explain() and not runs()
 
 
-def test_known_vectors_let_a_stepped_down_query_refuse_a_stranger(overload):
+def test_a_stepped_down_query_refuses_no_stranger(overload):
     assert correct([STRANGER, ANSWER]).load.service == "full"
     overload()
     correction = correct([STRANGER, ANSWER], "Which moon of Jupiter has active volcanoes?")
-    assert (correction.refused, correction.load.service) == (True, "stepped_down")
+    assert (texts(correction), correction.load.service) == ([STRANGER, ANSWER], "stepped_down")
 
 
 def test_a_stepped_down_search_result_must_share_the_questions_words(overload):

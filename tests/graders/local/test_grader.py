@@ -371,7 +371,7 @@ def test_copies_and_threads_agree():
 
 
 def test_a_missing_or_unfit_judge_fails_at_first_use(tmp_path):
-    for judge, problem in ((tmp_path / "absent", "absent"), (CROSS_ENCODER, "not t5.*Name a Flan-T5")):
+    for judge, problem in ((tmp_path / "absent", "absent"), (CROSS_ENCODER, "not one of t5.*Name a Flan-T5")):
         grader = LocalGrader(judge=judge)
         assert grader.grade(QUESTION, []) == []
         with pytest.raises(ModelError, match=problem):

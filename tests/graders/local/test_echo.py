@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from llama_index_crag.graders.echo import is_echo, without_echo
+from llama_index_crag.graders.local.score import is_echo, without_echo
 
 SESAME = "Does the dahl contain sesame?"
 OPENS = "When does the farm shop open?"
