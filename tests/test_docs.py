@@ -23,7 +23,7 @@ from llama_index.core import Settings
 from llama_index_crag import Privacy, Refiner
 from llama_index_crag.encoder.embedding import LocalEmbedding
 from llama_index_crag.graders import Grader
-from llama_index_crag.sources.tavily import Connection
+from llama_index_crag.sources.tavily import connect
 from tests.support.api import supported_names
 from tests.support.llms import ScriptedLLM, script
 from tests.support.manual import assert_prints, blocks, broken_links, links
@@ -69,8 +69,7 @@ def world(monkeypatch, tmp_path):
     # A real module, since dataclasses and Pydantic look a class's annotations up in its module.
     monkeypatch.setitem(sys.modules, "snippet", ModuleType("snippet"))
     with FakeTavily([result(WEB)]) as tavily, FakeWiki(WEB) as wiki, FakeOpenAI(lambda r: reply(r.prompt)) as openai:
-        connect = Connection.__init__
-        monkeypatch.setattr(Connection, "__init__", lambda self, key, base_url: connect(self, key, tavily.url))
+        monkeypatch.setattr("llama_index_crag.sources.tavily.connect", lambda key, base_url: connect(key, tavily.url))
         monkeypatch.setattr("llama_index_crag.sources.wikipedia.check_url", lambda option, url: wiki.url)
         monkeypatch.setenv("TAVILY_API_KEY", "tvly-test-key")
         monkeypatch.setenv("OPENAI_API_KEY", "sk-test-key")

@@ -1,29 +1,25 @@
-"""When a search may be tried: retries, the circuit breaker, the daily budget and the bound on hung threads."""
+"""When a search may be tried: the daily budget, the circuit breaker, hung threads, and failures that may pass."""
 
 import math
 import os
-import random
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from email.utils import parsedate_to_datetime
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from pydantic import NonNegativeInt
 
 from llama_index_crag.errors import SearchError
-from llama_index_crag.runtime.calls import Calls, started_threads
+from llama_index_crag.runtime.calls import started_threads
 from llama_index_crag.runtime.options import checked
-from llama_index_crag.runtime.scope import Spending, setting, spend, time_left
+from llama_index_crag.runtime.scope import setting
 from llama_index_crag.runtime.secrets import describe_error
 from llama_index_crag.sources.base import Source
 from llama_index_crag.stores.base import Store, StoreError, digest
 
-T = TypeVar("T")
-_SLACK = 0.01
-"""Seconds. A source's own timer may fire just before ours."""
 # By name, as httpx, requests, urllib and aiohttp share no base class.
 _TRANSIENT = {"ConnectionError", "TimeoutError", "Timeout", "TransportError", "ClientConnectionError", "gaierror"}
 
@@ -38,10 +34,6 @@ _PARTS = 1000
 MAX_HUNG_THREADS = 32
 _hung: dict[Future[Any], tuple[int, int]] = {}
 """Work that has outlived its search, with the ids of its process and its source."""
-
-
-class CutShortError(SearchError):
-    """The caller's deadline ended a search before the source's own timeout."""
 
 
 class BlockedError(SearchError):
@@ -141,25 +133,6 @@ class Breaker:
         return state
 
 
-class Allowance:
-    """The time that one search has: its timeout, or less if the correction's deadline is nearer."""
-
-    def __init__(self, name: str, timeout: float) -> None:
-        left = time_left()
-        self._name = name
-        self._timeout = timeout
-        self._is_shortened = left is not None and left < timeout
-        self._ends = time.monotonic() + (timeout if left is None else min(left, timeout))
-
-    def left(self) -> float:
-        return self._ends - time.monotonic()
-
-    def timeout_error(self) -> SearchError:
-        if self._is_shortened:
-            return CutShortError(f"{self._name} had not answered by the correction's deadline.", transient=True)
-        return SearchError(f"{self._name} did not answer within timeout={self._timeout:g} seconds.", transient=True)
-
-
 def refuse_if_hung(source: Source) -> None:
     """Raise `BlockedError` while too many threads still run searches of this source that nobody waits for."""
     if list(_hung.values()).count((os.getpid(), id(source))) >= MAX_HUNG_THREADS:
@@ -183,39 +156,6 @@ def counting_hung_threads(source: Source) -> Iterator[None]:
             work.add_done_callback(_hung.pop)
 
 
-async def fetch_with_retries(
-    calls: Calls, fetch: Callable[[float], Awaitable[T]], allowance: Allowance, attempts: int, backoff: float
-) -> T:
-    """What `fetch(seconds)` returns. Every failure is a `SearchError`."""
-
-    async def once() -> T | SearchError:
-        try:
-            return await fetch(max(allowance.left(), _SLACK))
-        except SearchError as error:
-            return error
-        except Exception as error:
-            return _as_search_error(error)
-
-    made = 0
-    while allowance.left() > 0:
-        made += 1
-        spend(Spending(attempts=1))
-        try:
-            outcome = await calls.within(allowance.left(), once)
-        except TimeoutError:
-            break
-        if not isinstance(outcome, SearchError):
-            return outcome
-        if outcome.transient and allowance.left() < _SLACK:
-            break
-        longest_backoff = backoff * 2 ** min(made - 1, 10)
-        wait = max(outcome.retry_after or 0, 0) + longest_backoff * random.uniform(0.5, 1)
-        if not outcome.transient or made >= attempts or wait >= allowance.left():
-            raise outcome
-        await calls.sleep(wait)
-    raise allowance.timeout_error()
-
-
 def http_failure(message: str, status: int, headers: Mapping[str, str]) -> SearchError:
     """The error for an HTTP reply, which says whether another attempt may succeed, and when."""
     transient = status in (408, 429) or 500 <= status < 600
@@ -227,15 +167,16 @@ def retry_after(headers: Mapping[str, str]) -> float | None:
     """The seconds that the server asks us to wait."""
     header = str(headers.get("Retry-After", ""))
     with suppress(ValueError):
-        seconds = float(header)
-        return seconds if 0 <= seconds < math.inf else None
-    with suppress(ValueError, OverflowError):
+        return max(0.0, float(header))
+    with suppress(ValueError):
         return max(0.0, parsedate_to_datetime(header).timestamp() - time.time())
     return None
 
 
-def _as_search_error(error: Exception) -> SearchError:
+def as_search_error(error: Exception) -> SearchError:
     """A user's source raises its own HTTP client's errors. httpx and requests hold a reply; the others are one."""
+    if isinstance(error, SearchError):
+        return error
     reply = getattr(error, "response", error)
     codes = (getattr(reply, name, None) for name in ("status_code", "status", "code"))
     status = next((code for code in codes if type(code) is int), 0)

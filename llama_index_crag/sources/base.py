@@ -17,11 +17,8 @@ from llama_index_crag.runtime.secrets import CopiedShallowly
 class Source(ABC):
     """Somewhere to search when the retrieved nodes fall short. Subclass it and write `search`, nothing more.
 
-    Name it in `fallback`. It is sent only a query, of at most 400 characters. Its results are graded against the
-    original question, and trimmed like the retrieved nodes.
-
-    An `external` source is given up after 30 seconds, so a sync query calls it on another thread. For another timeout,
-    retries or a cache, wrap it in a `GuardedSource`.
+    Name it in `fallback`. It is sent only a query, of at most 400 characters. For a timeout, retries or a cache, wrap
+    it in a `GuardedSource`.
     """
 
     external: bool = True
@@ -29,10 +26,7 @@ class Source(ABC):
     retry: bool = False
     """Whether it searches what the question itself was already put to, so that it needs other wording."""
     condenser: LLMCaller | None = None
-    """An LLM that condenses the kept strips of its results, which are then marked as not verbatim.
-
-    The built-in sources set it from `condense_with`. A change of meaning, such as a lost "not", may go unnoticed.
-    """
+    """An LLM that condenses its results, set by `condense_with`. A change such as a lost "not" may go unnoticed."""
     _default_name = ""
 
     @property
@@ -46,10 +40,7 @@ class Source(ABC):
 
     @abstractmethod
     def search(self, query: str) -> list[NodeWithScore]:
-        """Return what the query finds, with `title` and `url` in each node's metadata where known.
-
-        An exception is recorded in the correction and never reaches the user's query.
-        """
+        """What the query finds, with any `title` and `url` in the metadata. An exception is recorded, not raised."""
 
     async def asearch(self, query: str) -> list[NodeWithScore]:
         """`search` for async callers; by default it runs in a thread."""
@@ -74,11 +65,9 @@ class FunctionSource(TwoModeSource):
     """Searches by calling a function of yours. A plain function given as `fallback` is wrapped in this class.
 
     Args:
-        function: A sync or async function that takes the query. It returns a list of nodes, of strings, or of dicts
-            that hold the passage under `"text"`. A dict's other keys become the node's metadata.
+        function: A sync or async function from the query to nodes, strings, or dicts of `"text"` and metadata.
         name: The `origin` of its evidence. The default is the function's name.
-        external: Whether the function calls a third party, so that queries are redacted and results are quoted as web
-            text. Pass `False` if it searches your own data.
+        external: Whether it calls a third party, so that queries are redacted and results are quoted as web text.
     """
 
     def __init__(self, function: Callable[[str], Any], name: str | None = None, *, external: bool = True) -> None:
@@ -101,15 +90,11 @@ class FunctionSource(TwoModeSource):
 class RetrieverSource(CopiedShallowly, TwoModeSource):
     """Searches a second index, such as an archive. A retriever given as `fallback` is wrapped in this class.
 
-    Async callers use the retriever's `aretrieve`, which may need an async client. This source cannot be pickled, since
-    a retriever may hold keys.
-
     Args:
         retriever: Any LlamaIndex retriever, such as `index.as_retriever()`.
         name: The `origin` of its evidence. The default is `"retriever"`.
         external: Whether a third party runs it, so that queries are redacted and results are quoted as web text.
-        retry: Whether this is the retriever that the question was already put to, so that it must be asked in other
-            words. `fallback="retry"` on `CorrectiveQueryEngine` sets this up for you.
+        retry: Whether the question was already put to this retriever, so that it must be asked in other words.
         postprocessors: Node postprocessors to run on its results. Give it every one that restricts access.
     """
 
@@ -150,9 +135,8 @@ class RetrieverSource(CopiedShallowly, TwoModeSource):
 
 
 def _as_nodes(found: Any) -> list[NodeWithScore]:
-    if isinstance(found, str | Mapping):
-        return [_as_node(found)]
-    return [_as_node(item) for item in found or ()]
+    items = [found] if isinstance(found, str | Mapping) else found or ()
+    return [_as_node(item) for item in items]
 
 
 def _as_node(item: object) -> NodeWithScore:

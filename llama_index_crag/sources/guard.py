@@ -1,19 +1,16 @@
 """A timeout, retries, a cache, a breaker and a budget around a source."""
 
-import asyncio
 import json
 import logging
-import os
+import random
 import time
 from abc import abstractmethod
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
-from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
-from weakref import WeakKeyDictionary
+from weakref import WeakSet
 
 from llama_index.core.schema import NodeWithScore
 from llama_index.core.storage.docstore.utils import doc_to_json, json_to_doc
@@ -21,19 +18,16 @@ from pydantic import PositiveInt, SecretStr
 
 from llama_index_crag.errors import SearchError
 from llama_index_crag.runtime.calls import Calls, start_thread
-from llama_index_crag.runtime.nodes import copy_of
 from llama_index_crag.runtime.options import Seconds, SecondsOrZero, checked
-from llama_index_crag.runtime.scope import Spending, current_scope, current_tenant, spend
-from llama_index_crag.runtime.secrets import CopiedShallowly, PickledAsNew
+from llama_index_crag.runtime.scope import Spending, current_scope, current_tenant, spend, time_left
+from llama_index_crag.runtime.secrets import CopiedShallowly
 from llama_index_crag.sources.attempts import (
-    Allowance,
     BlockedError,
     Breaker,
     BreakerState,
     Budget,
-    CutShortError,
+    as_search_error,
     counting_hung_threads,
-    fetch_with_retries,
     refuse_if_hung,
 )
 from llama_index_crag.sources.base import Source, TwoModeSource
@@ -43,11 +37,10 @@ from llama_index_crag.stores.base import Clock, ForkLock, Store, StoreError, dig
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_SharedResult = list[NodeWithScore] | SearchError | None
-"""None tells the waiters that the leader stopped for a reason of its own, and that one of them must take over."""
+_SLACK = 0.01
+"""Seconds. A source's own timer may fire just before ours."""
 _GRACE = 0.015
 """Seconds for which a search that is out of time still waits for its store to record that."""
-
 _LAST_ANSWER_SECONDS = "last answer seconds"
 _CACHE_FORMAT = 1
 _MAX_ENTRY = 2_000_000
@@ -63,18 +56,14 @@ class Guard:
     the circuit breaker, then the budget, and only then the source.
 
     Attributes:
-        attempts: How often a search is tried if it fails in a way that may pass, such as HTTP 429 or 5xx, a dropped
-            connection or a timeout.
-        backoff: The longest wait before the second attempt, in seconds. It doubles with each further attempt, and is
-            added to any `Retry-After`.
-        cache_ttl: The seconds for which a result is cached. 0 turns the cache off. `None` means one hour, except that
-            `GuardedSource` then has no cache.
-        cache_size: How many searches are cached if no `store` is given. A store has its own `max_entries`.
+        attempts: How often a search is tried if it fails in a way that may pass, such as HTTP 429, 5xx or a timeout.
+        backoff: The longest wait before the second attempt, in seconds, besides any `Retry-After`. It then doubles.
+        cache_ttl: The seconds for which a result is cached, or 0. By default one hour, and 0 for a `GuardedSource`.
+        cache_size: How many searches are cached if no `store` is given.
         breaker_threshold: How many failed searches in a row open the breaker. `None` turns the breaker off.
         breaker_cooldown: The seconds for which searches then fail at once, before one is let through as a probe.
         budget: A daily limit on searches or credits. By default there is none.
-        store: Where the cache, the breaker and the budget are kept, so that workers can share them. By default each
-            source has a `MemoryStore` of its own.
+        store: Where workers share the cache, the breaker and the budget. By default each source has its own memory.
         clock: A function that gives the time in seconds since the epoch, for tests.
     """
 
@@ -109,7 +98,6 @@ class Guarded(CopiedShallowly, TwoModeSource):
         self.timeout = timeout
         self.guard = guard or Guard()
         self._private = MemoryStore(self.guard.cache_size, clock=self.guard.clock)
-        self._flights = _Flights()
         self._claim = _NameClaim()
 
     @property
@@ -135,8 +123,7 @@ class Guarded(CopiedShallowly, TwoModeSource):
         """
 
     async def search_with(self, calls: Calls, query: str) -> list[NodeWithScore]:
-        store = self._private if self.guard.store is None or self._claim.is_contested else self.guard.store
-        return await _GuardedSearch(calls, self, query, store=store, private=self._private).run(self._flights)
+        return await _GuardedSearch(calls, self, query).run()
 
     def __getstate__(self) -> object:
         return _without_secrets(vars(self))
@@ -147,8 +134,7 @@ class GuardedSource(Guarded):
     """Gives a source of your own a timeout, retries and a breaker, and on request a cache and a budget.
 
     Args:
-        source: The source to guard. Tavily and Wikipedia are guarded already. To be cached in a store, it needs a name
-            that no other source has, as in `RetrieverSource(retriever, "archive")` or `source.name = "archive"`.
+        source: The source to guard. To be cached in a store, it needs a `name` that no other source has.
         timeout: The seconds that one whole search may take, with its retries and waits. A nearer deadline shortens it.
         guard: The other settings. Results are cached only with `Guard(cache_ttl=...)`, and then for each tenant apart.
     """
@@ -190,168 +176,97 @@ class _NameClaim:
     """Whether another source has claimed them too. Neither can then tell whose they are."""
 
     def stake(self, store: Store, source: Source) -> None:
-        entries = store.address, type(source).__qualname__, source.name
+        self.entries = store.address, type(source).__qualname__, source.name
         # Two wrappers around the very same function or retriever are one source.
-        parts = {name: part if isinstance(part, str) else id(part) for name, part in vars(source).items()}
+        self.parts = {name: part if isinstance(part, str) else id(part) for name, part in vars(source).items()}
         with _claims_lock:
-            rivals = [claim for claim, (held, by) in _claims.items() if held == entries and by != parts]
-            _claims[self] = entries, parts
-        if not rivals:
-            return
-        if not any(rival.is_contested for rival in rivals):
-            logger.warning(
-                "Two sources are named %r in one store, so each keeps its cache and breaker to itself. "
-                "Give them different names, or build the source once.",
-                source.name,
-            )
-        for claim in [*rivals, self]:
-            claim.is_contested = True
+            rivals = [claim for claim in _claims if claim.entries == self.entries and claim.parts != self.parts]
+            _claims.add(self)
+        if rivals and not any(rival.is_contested for rival in rivals):
+            logger.warning("Two sources are named %r in one store, so neither uses its cache. Rename one.", source.name)
+        for rival in rivals:
+            rival.is_contested = True
+            self.is_contested = True
 
 
-_claims: WeakKeyDictionary[_NameClaim, tuple[object, object]] = WeakKeyDictionary()
+_claims: WeakSet[_NameClaim] = WeakSet()
 _claims_lock = ForkLock()
-
-
-class _Flights(PickledAsNew):
-    """The searches under way, so that identical ones wait for the first and share its result."""
-
-    def __init__(self) -> None:
-        self._lock = ForkLock()
-        # A forked child has no thread that would land its parent's flights, hence the process id.
-        self._flying: dict[tuple[int, str], Future[_SharedResult]] = {}
-
-    def join(self, key: str) -> Future[_SharedResult] | None:
-        """The flight to wait for. With None the caller leads, and must call `land`."""
-        with self._lock:
-            flight = self._flying.get((os.getpid(), key))
-            if flight is None:
-                self._flying[os.getpid(), key] = new = Future[_SharedResult]()
-                new.set_running_or_notify_cancel()  # Now a cancelled waiter cannot cancel it for the rest.
-            return flight
-
-    def land(self, key: str, outcome: _SharedResult) -> None:
-        with self._lock:
-            flight = self._flying.pop((os.getpid(), key))
-        flight.set_result(outcome)
 
 
 class _GuardedSearch:
     """One search on its way past the cache, the breaker and the budget to the source."""
 
-    def __init__(self, calls: Calls, source: Guarded, query: str, *, store: Store, private: Store) -> None:
+    def __init__(self, calls: Calls, source: Guarded, query: str) -> None:
         self.calls = calls
         self.source = source
         self.query = query
         self.guard = source.guard
-        self.store = store
-        self.private = private
-        self.allowance = Allowance(source.name, source.timeout)
-        self.ttl = source.default_cache_ttl if self.guard.cache_ttl is None else self.guard.cache_ttl
+        self.private = source._private
+        self.store = self.private if self.guard.store is None or source._claim.is_contested else self.guard.store
         self.whose = digest(source.name, source.identity)
-        audience = source.shared or [current_tenant()]
-        self.key = f"search:v1:{digest(self.whose, audience, query)}"
+        until_deadline = time_left()
+        self.seconds = source.timeout if until_deadline is None else min(until_deadline, source.timeout)
+        self.ends_at = time.monotonic() + self.seconds
 
-    async def run(self, flights: _Flights) -> list[NodeWithScore]:
+    async def run(self) -> list[NodeWithScore]:
+        ttl = self.source.default_cache_ttl if self.guard.cache_ttl is None else self.guard.cache_ttl
+        audience = self.source.shared or [current_tenant()]
+        key = f"search:v1:{digest(self.whose, audience, self.query)}"
+        with suppress(StoreError):
+            entry = await self._use_store(partial(self.store.get, key)) if ttl else None
+            if (cached := read_cached_results(entry)) is not None:
+                spend(Spending(cached=True))
+                return cached
         try:
-            # An uncached source of the user's may answer each caller differently.
-            may_share = self.ttl or self.source.shared
-            found = await (self._search_once_for_all(flights) if may_share else self._pass_breaker())
+            found = await self._pass_breaker()
         except BlockedError as error:
             spend(Spending(blocked=error.by))
             raise
-        return [copy_of(node) for node in found]
-
-    async def _search_once_for_all(self, flights: _Flights) -> list[NodeWithScore]:
-        while flight := flights.join(self.key):
-            theirs = await self._wait_for(flight)
-            if isinstance(theirs, SearchError):
-                raise copy(theirs)
-            if theirs is not None:
-                spend(Spending(cached=True))
-                return theirs
-        outcome: _SharedResult = None
-        try:
-            outcome = await self._recall()
-            if outcome is None:
-                outcome = await self._pass_breaker()
-                await self._keep(outcome)
-            return outcome
-        except SearchError as error:
-            if not isinstance(error, BlockedError | CutShortError):  # Those are this caller's own.
-                outcome = error
-            raise
-        finally:
-            flights.land(self.key, outcome)
-
-    async def _wait_for(self, flight: Future[_SharedResult]) -> _SharedResult:
-        left = max(self.allowance.left(), 0)
-        try:
-            return await self.calls.either(
-                lambda: flight.result(left), lambda: asyncio.wait_for(asyncio.wrap_future(flight), left)
-            )
-        except TimeoutError:
-            raise self.allowance.timeout_error() from None
-
-    async def _recall(self) -> list[NodeWithScore] | None:
-        entry = None
-        if self.ttl:
+        if ttl and (entry := write_cached_results(found)):
             with suppress(StoreError):
-                entry = await self._use_store(partial(self.store.get, self.key))
-        found = read_cached_results(entry)
-        if found is not None:
-            spend(Spending(cached=True))
+                await self._use_store(partial(self.store.set, key, entry, ttl, evictable=True))
         return found
 
-    async def _keep(self, found: list[NodeWithScore]) -> None:
-        if self.ttl and (text := write_cached_results(found)):
-            with suppress(StoreError):
-                await self._use_store(partial(self.store.set, self.key, text, self.ttl, evictable=True))
-
     async def _pass_breaker(self) -> list[NodeWithScore]:
-        if self.allowance.left() <= 0:
-            raise self.allowance.timeout_error()
+        if self._left() <= 0:
+            raise self._timeout_error()
         if self.guard.breaker_threshold is None:
             return await self._fetch(self.guard.attempts)
         breaker, state = await self._enter_breaker(self.guard.breaker_threshold)
-        had = self.allowance.left()
+        had = self._left()
         try:
             found = await self._fetch(1 if state == "half-open" else self.guard.attempts)
         except SearchError as error:
-            failed = self._is_the_sources_fault(error, had)
-            await self._leave_breaker(breaker, state, succeeded=False if failed else None)
+            is_excused = error.bad_request or isinstance(error, BlockedError) or self._had_too_little_time(had)
+            await self._leave_breaker(breaker, state, succeeded=None if is_excused else False)
             raise
         except BaseException:
             # The deadline may cancel a search just before the search itself notices that its time is up.
-            failed = self.allowance.left() <= 0 and self._is_the_sources_fault(self.allowance.timeout_error(), had)
-            if failed or state == "half-open":  # Cancelled, so it may wait for nothing.
-                leave = partial(breaker.leave, state, succeeded=False if failed else None)
-                if breaker.store.blocking:
-                    start_thread(leave)
-                else:
-                    leave()
+            failed = self._left() <= 0 and not self._had_too_little_time(had)
+            leave = partial(breaker.leave, state, succeeded=False if failed else None)
+            if breaker.store.blocking:  # A cancelled task may wait for nothing.
+                start_thread(leave)
+            else:
+                leave()
             raise
-        self.private.set(_LAST_ANSWER_SECONDS, str(had - self.allowance.left()), self.guard.breaker_cooldown)
+        self.private.set(_LAST_ANSWER_SECONDS, str(had - self._left()), self.guard.breaker_cooldown)
         await self._leave_breaker(breaker, state, succeeded=True)
         return found
 
-    def _is_the_sources_fault(self, error: SearchError, had: float) -> bool:
-        """Missing the deadline is, unless the search `had` fewer seconds than the source lately needed to answer.
-
-        Nor is it if the time went on our own overloaded models.
-        """
-        if isinstance(error, CutShortError):
-            if any(spent.total.out_of_time or spent.total.waited > max(had, 0) for spent in current_scope().ledgers):
-                return False
-            return had > float(self.private.get(_LAST_ANSWER_SECONDS) or 0)
-        return not (error.bad_request or isinstance(error, BlockedError))
+    def _had_too_little_time(self, had: float) -> bool:
+        """Whether it met a deadline that was too near for the source, or whose time went on our overloaded models."""
+        if self._left() >= _SLACK or self.seconds == self.source.timeout:
+            return False
+        if any(spent.total.out_of_time or spent.total.waited > max(had, 0) for spent in current_scope().ledgers):
+            return True
+        return had <= float(self.private.get(_LAST_ANSWER_SECONDS) or 0)
 
     async def _enter_breaker(self, threshold: int) -> tuple[Breaker, BreakerState]:
-        """While the shared store is down, this process keeps a breaker of its own."""
         cooldown = self.guard.breaker_cooldown
-        breaker = Breaker(self.store, key=f"breaker:v1:{self.whose}", threshold=threshold, cooldown=cooldown)
+        breaker = Breaker(self.store, f"breaker:v1:{self.whose}", threshold, cooldown)
         try:
             state = await self._use_store(partial(breaker.enter, self.source.timeout))
-        except StoreError:
+        except StoreError:  # While the shared store is down, this process keeps a breaker of its own.
             breaker = replace(breaker, store=self.private)
             state = breaker.enter(self.source.timeout)
         spend(Spending(breaker=state))
@@ -365,25 +280,32 @@ class _GuardedSearch:
 
     async def _leave_breaker(self, breaker: Breaker, state: BreakerState, succeeded: bool | None) -> None:
         with suppress(StoreError):
-            after = await self._use_store(partial(breaker.leave, state, succeeded), breaker.store)
-            if after == "open":
-                spend(Spending(breaker=after))
+            if await self._use_store(partial(breaker.leave, state, succeeded), breaker.store) == "open":
+                spend(Spending(breaker="open"))
 
     async def _fetch(self, attempts: int) -> list[NodeWithScore]:
-        async def fetch(seconds: float) -> list[NodeWithScore]:
-            found = await self.source.fetch(self.calls, self.query, seconds)
-            if not isinstance(found, list | tuple) or not all(isinstance(node, NodeWithScore) for node in found):
-                raise SearchError(f"{self.source.name} must return a list of NodeWithScore.")
-            return list(found)
-
         refuse_if_hung(self.source)
-        await self._reserve_budget()
-        with counting_hung_threads(self.source):
-            return await fetch_with_retries(self.calls, fetch, self.allowance, attempts, backoff=self.guard.backoff)
+        if self.guard.budget:
+            await self._reserve(self.guard.budget)
+        made = 0
+        while (left := self._left()) > 0:
+            made += 1
+            spend(Spending(attempts=1))
+            try:
+                with counting_hung_threads(self.source):
+                    return list(await self.calls.within(left, partial(self.source.fetch, self.calls, self.query, left)))
+            except Exception as error:
+                failure = as_search_error(error)
+            if failure.transient and self._left() < _SLACK:
+                break
+            longest_backoff = self.guard.backoff * 2 ** min(made - 1, 10)
+            wait = max(failure.retry_after or 0, 0) + longest_backoff * random.uniform(0.5, 1)
+            if not failure.transient or made == attempts or wait >= self._left():
+                raise failure
+            await self.calls.sleep(wait)
+        raise self._timeout_error()
 
-    async def _reserve_budget(self) -> None:
-        if (budget := self.guard.budget) is None:
-            return
+    async def _reserve(self, budget: Budget) -> None:
         name = self.source.name
         store = self.private if self.guard.store is None else self.guard.store  # One name has one budget.
         reserve = partial(budget.reserve, store, name, current_tenant(), cost=self.source.cost, now=self.guard.clock())
@@ -397,7 +319,16 @@ class _GuardedSearch:
 
     async def _use_store(self, work: Callable[[], T], store: Store | None = None) -> T:
         # A store that hangs must leave time for the search itself.
-        return await use_store(self.calls, store or self.store, work, max(self.allowance.left() / 3, _GRACE))
+        return await use_store(self.calls, store or self.store, work, max(self._left() / 3, _GRACE))
+
+    def _left(self) -> float:
+        return self.ends_at - time.monotonic()
+
+    def _timeout_error(self) -> SearchError:
+        name = self.source.name
+        if self.seconds < self.source.timeout:
+            return SearchError(f"{name} had not answered by the correction's deadline.", transient=True)
+        return SearchError(f"{name} did not answer within timeout={self.seconds:g} seconds.", transient=True)
 
 
 def write_cached_results(nodes: list[NodeWithScore]) -> str | None:

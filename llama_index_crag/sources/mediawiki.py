@@ -1,27 +1,32 @@
-"""MediaWiki's Action API: finding the pages that suit a query, and fetching one."""
+"""MediaWiki's Action API: finding the pages that suit a query, fetching one, and reading its HTML."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import httpx
 
 from llama_index_crag.errors import SearchError
-from llama_index_crag.runtime.secrets import describe_error, redact
-from llama_index_crag.sources.attempts import http_failure, retry_after
+from llama_index_crag.runtime.secrets import redact
+from llama_index_crag.sources.attempts import retry_after
 from llama_index_crag.sources.query import clip
-from llama_index_crag.sources.web import BoundedClient, json_objects, json_text
+from llama_index_crag.sources.web import JsonClient, json_objects, json_text
 from llama_index_crag.text.words import content_words
 
+if TYPE_CHECKING:
+    from bs4 import Tag
+
 _RETRIED = ("ratelimited", "readonly", "internal_api_error", "cirrussearch-too-busy", "cirrussearch-backend")
-_GONE = ("missingtitle", "nosuchpageid")
-"""The wiki's error codes that are worth another attempt, and those for a page that no longer exists."""
 _PRIVATE = "The wiki refused access; a private wiki needs token= or headers=, and Wikipedia needs contact="
-_THROTTLED = "The wiki is throttling us; search less often, and see that contact= or CRAG_WIKI_CONTACT is set"
-_NO_WIKI = "The reply is not the JSON of a MediaWiki; api_url should end in api.php."
-_CAUSES = {401: _PRIVATE, 403: _PRIVATE, 429: _THROTTLED}
+_CAUSES = {
+    200: "The reply is not the JSON of a MediaWiki; api_url should end in api.php.",
+    401: _PRIVATE,
+    403: _PRIVATE,
+    429: "The wiki is throttling us; search less often, and see that contact= or CRAG_WIKI_CONTACT is set",
+}
 
 _MAX_QUERY = 300
 """Characters: Wikipedia's limit."""
@@ -33,6 +38,17 @@ _DESCRIPTIONS = {"prop": "info|pageprops", "inprop": "url", "ppprop": "disambigu
 # As HTML, since plain text would turn 10<sup>24</sup> into 1024. A wiki without TextExtracts only warns of these.
 _OPENINGS = {"prop": "info|pageprops|extracts", "exintro": "1", "exlimit": "max"}
 
+_MAX_HTML = 2_000_000
+"""Characters."""
+_FURNITURE = frozenset(
+    {"reference", "references", "reflist", "mw-editsection", "toc", "navbox", "sidebar", "hatnote", "noprint"}
+    | {"metadata", "error", "redirectMsg"}
+)
+"""The classes and tags of what is no part of the article."""
+_TABLES_AND_PICTURES = frozenset({"wikitable", "infobox", "figure", "thumb", "gallery"})
+"""Not every `<table>`, since one may only set a number beside an equation."""
+_TEX_STYLE = re.compile(r"\{\\(?:display|text)style (.*)\}")
+
 
 @dataclass(frozen=True)
 class Page:
@@ -43,59 +59,36 @@ class Page:
     """The HTML before the first heading, without tables. None if the wiki gave none."""
 
 
-class WikiApi:
-    """One search's connection to a wiki. Every failure is a `SearchError` without the values of `secret` headers."""
+class WikiApi(JsonClient):
+    """One search's connection to a wiki. The values of the `secret` headers appear in no error."""
 
     def __init__(self, url: str, user_agent: str, secret: Mapping[str, str]) -> None:
-        self.url = httpx.URL(url)
-        self.http = BoundedClient(headers={"User-Agent": user_agent, **secret}, timeout=None)
-        self.requests_made = 0
         # A server may echo a token without its scheme, or one cookie of several.
         parts = [part for value in secret.values() for part in value.replace(";", " ").replace("=", " ").split()]
-        self._secrets = [*secret.values(), *(part for part in parts if len(part) >= 8)]
+        secrets = [*secret.values(), *(part for part in parts if len(part) >= 8)]
+        super().__init__("the wiki", _CAUSES, secrets, headers={"User-Agent": user_agent, **secret}, timeout=None)
+        self.url = httpx.URL(url)
+        self.requests_made = 0
 
-    async def get(self, action: str, **parameters: str | int) -> dict[str, Any]:
-        """The reply's part for `action`. It is empty if nothing was found, or the page has gone since."""
-        fixed: dict[str, str | int] = {"action": action, "format": "json", "formatversion": 2}
+    async def ask(self, action: str, **parameters: str | int) -> dict[str, Any]:
+        """The reply's part for `action`. It is empty if nothing was found."""
         self.requests_made += 1
-        try:
-            reply = await self.http.get(self.url.copy_merge_params(fixed | parameters))
-        except httpx.HTTPError as error:
-            failure = SearchError(
-                f"The connection to the wiki failed: {describe_error(error, *self._secrets)}", transient=True
-            )
-        else:
-            return self._read(reply, action)
-        # Raised out here, so that the original error, whose request holds the token, is not attached as its context.
-        raise failure
-
-    def _read(self, reply: httpx.Response, action: str) -> dict[str, Any]:
-        if (status := reply.status_code) != 200:
-            other = "The wiki's server failed" if status >= 500 else "The wiki gave an unexpected reply; check api_url"
-            raise http_failure(f"{_CAUSES.get(status, other)} (HTTP {status}).", status, reply.headers)
-        try:
-            body = reply.json()
-        except (ValueError, RecursionError):
-            body = None
-        if not isinstance(body, dict):
-            raise SearchError(_NO_WIKI, transient=True)
+        parameters |= {"action": action, "format": "json", "formatversion": 2}
+        reply = await self.get(self.url.copy_merge_params(parameters))
+        body = reply.json()
         if isinstance(error := body.get("error"), dict):
             code = str(error.get("code"))
-            if code in _GONE:
-                return {}
             cause = _PRIVATE if code == "readapidenied" else "The wiki reported an error"
-            detail = redact(f"{code}: {error.get('info')}", *self._secrets)
+            detail = redact(f"{code}: {error.get('info')}", *self.secrets)
             raise SearchError(
                 f"{cause} ({detail}).",
                 transient=code.startswith(_RETRIED),
                 retry_after=retry_after(reply.headers),
                 bad_request=code.endswith(("too-long", "too_long", "missingparam")),
             )
-        if "batchcomplete" in body and action not in body:
-            return {}  # A search without a hit.
-        if not isinstance(part := body.get(action), dict):
-            raise SearchError(_NO_WIKI, transient=True)
-        return part
+        if action not in body and "batchcomplete" not in body:
+            raise SearchError(_CAUSES[200], transient=True)
+        return dict(body.get(action, {}))
 
 
 async def find_pages(api: WikiApi, keywords: Sequence[str]) -> list[Page]:
@@ -113,8 +106,7 @@ async def find_pages(api: WikiApi, keywords: Sequence[str]) -> list[Page]:
 
 
 async def fetch_html(api: WikiApi, page: Page) -> str:
-    """The whole page as the wiki renders it, or "" if it has gone since it was found."""
-    parsed = await api.get("parse", pageid=page.id, prop="text", disableeditsection=1, disabletoc=1)
+    parsed = await api.ask("parse", pageid=page.id, prop="text", disableeditsection=1, disabletoc=1)
     return json_text(parsed.get("text"))
 
 
@@ -148,21 +140,14 @@ async def _search_word_by_word(api: WikiApi, words: Sequence[str]) -> list[Page]
 async def _search(api: WikiApi, terms: str, limit: int, **more: str) -> dict[str, Any]:
     """One request that searches, follows redirects and describes the pages."""
     terms = clip(terms, _MAX_QUERY).removesuffix(" OR")
-    return await api.get(
-        "query",
-        generator="search",
-        gsrsearch=terms,
-        gsrwhat="text",
-        gsrlimit=limit,
-        redirects=1,
-        **_DESCRIPTIONS | more,
-    )
+    search: dict[str, str | int] = {"generator": "search", "gsrsearch": terms, "gsrwhat": "text", "gsrlimit": limit}
+    return await api.ask("query", redirects=1, **search, **_DESCRIPTIONS | more)
 
 
 def _pages_in(found: Mapping[str, Any]) -> list[Page]:
     """The articles in the order of the search, which a reply gives only as each one's `index`."""
     rows = [row for row in json_objects(found.get("pages")) if isinstance(row.get("pageid"), int)]
-    rows.sort(key=lambda row: row["index"] if isinstance(row.get("index"), int) else math.inf)
+    rows.sort(key=lambda row: row.get("index", math.inf))
     return [
         Page(
             id=row["pageid"],
@@ -170,6 +155,39 @@ def _pages_in(found: Mapping[str, Any]) -> list[Page]:
             url=json_text(row.get("fullurl")),
             opening=json_text(row["extract"]) if "extract" in row else None,
         )
-        for row in rows[:_PROBE_HITS]
-        if not (isinstance(row.get("pageprops"), dict) and "disambiguation" in row["pageprops"])
+        for row in rows
+        if "disambiguation" not in row.get("pageprops", ())
     ]
+
+
+def text_of_wiki_html(html: str, tables: bool) -> str:
+    """The text without footnotes, navigation boxes or notices. A formula is given as its TeX between dollar signs."""
+    from llama_index_crag.readers.html import markdown_of, parse_html  # Its libraries are slow to import.
+
+    unwanted = _FURNITURE if tables else _FURNITURE | _TABLES_AND_PICTURES
+    page = parse_html(html[:_MAX_HTML])
+    is_after_formula = False
+    for tag in page.find_all(True):
+        classes = tag.get_attribute_list("class")
+        if not unwanted.isdisjoint([tag.name, *classes]):
+            tag["hidden"] = ""
+        elif tag.name == "math":
+            tex = tag.get("alttext") or (tag.annotation or tag).get_text(" ")
+            _replace_by_formula(tag, str(tex))
+            is_after_formula = True
+        elif tag.name == "img" and "mwe-math-fallback" in " ".join(classes):
+            _replace_by_formula(tag, "" if is_after_formula else str(tag.get("alt", "")))
+            is_after_formula = False
+        elif "mwe-math-mathml" in " ".join(classes):
+            del tag["style"]  # The wiki hides a formula's markup, and shows a picture of it.
+        if tag.name in ("span", "a"):  # A wiki spaces the digits of one number with spans, which are no cells.
+            tag.name = "font"
+    return markdown_of(page)
+
+
+def _replace_by_formula(tag: "Tag", tex: str) -> None:
+    tex = " ".join(tex.split())
+    styled = _TEX_STYLE.fullmatch(tex)
+    formula = styled[1].strip() if styled else tex
+    tag.name = "font"
+    tag.string = f"${formula}$" if tex else ""

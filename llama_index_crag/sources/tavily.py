@@ -20,12 +20,11 @@ from llama_index_crag.runtime.calls import Calls, run_in_thread
 from llama_index_crag.runtime.llm_caller import LLMCaller
 from llama_index_crag.runtime.options import Seconds, check_url, checked
 from llama_index_crag.runtime.scope import Spending, spend
-from llama_index_crag.runtime.secrets import describe_error, redact, without_keys
-from llama_index_crag.sources.attempts import http_failure
+from llama_index_crag.runtime.secrets import without_keys
 from llama_index_crag.sources.guard import Guard, Guarded
 from llama_index_crag.sources.query import clip
 from llama_index_crag.sources.web import (
-    BoundedClient,
+    JsonClient,
     PageSize,
     excerpt,
     json_objects,
@@ -41,12 +40,10 @@ _NO_KEY = "Tavily needs an API key: set TAVILY_API_KEY, or pass TavilySource(api
 _PAGES_A_CREDIT = 5
 _EXTRACT_SHARE = 0.7
 """Of the time left. The rest is for handing over the snippets, should the extract hang."""
-_MAX_RESULTS = 100
 _CAUSES = {
-    400: "Tavily rejected the request",
+    200: "Tavily's reply is not the JSON object of a search; check base_url.",
     401: "Tavily rejected the API key; check TAVILY_API_KEY",
     403: "Tavily forbade the request; check the key's permissions",
-    422: "Tavily rejected the request",
     429: "Tavily is throttling this key; search less often",
     432: "The Tavily plan's quota is used up; raise it, or wait for it to renew",
     433: "The Tavily pay-as-you-go limit is reached; raise it",
@@ -62,7 +59,6 @@ class TavilySource(Guarded):
     """Searches the web through Tavily. `fallback="tavily"` is `TavilySource()`.
 
     Each result becomes a node with `title` and `url` in its metadata, and `published_date` where Tavily gives one.
-    A failed search raises `SearchError`.
 
     Args:
         api_key: The key. The default is the environment variable `TAVILY_API_KEY`, which an unpickled source reads too.
@@ -91,7 +87,7 @@ class TavilySource(Guarded):
         include_domains: Iterable[str] | None = None,
         exclude_domains: Iterable[str] | None = None,
         max_results: Annotated[int, Field(ge=1, le=20)] = 5,
-        search_depth: Literal["basic", "advanced", "fast", "ultra-fast"] = "basic",
+        search_depth: Literal["basic", "advanced", "fast", "ultra-fast"] | None = "basic",
         topic: Literal["general", "news", "finance"] | None = None,
         time_range: Literal["day", "week", "month", "year"] | None = None,
         extract: NonNegativeInt = 0,
@@ -127,12 +123,9 @@ class TavilySource(Guarded):
         query = clip(" ".join(json_text(query).split()))
         if not query:
             return []
-        try:
-            key = self._key.get_secret_value() if self._key else _read_key(None)
-        except ValueError as error:
-            raise SearchError(str(error)) from None
+        key = self._key.get_secret_value() if self._key else _read_key(None)
         end = time.monotonic() + timeout
-        return await on_a_loop(calls, lambda: self._search(query, key, end))
+        return await on_a_loop(calls, lambda: self._search(query, key, end), timeout)
 
     def __repr__(self) -> str:
         return f"TavilySource(timeout={self.timeout}, max_results={self.max_results})"
@@ -153,10 +146,10 @@ class TavilySource(Guarded):
         }
 
     async def _search(self, query: str, key: str, end: float) -> list[NodeWithScore]:
-        tavily = await run_in_thread(lambda: Connection(key, self.base_url))
-        async with tavily.http:
-            left = end - time.monotonic()
-            results = await tavily.request("search", left, self._search_price, query=query, **self._options())
+        http, tavily = await run_in_thread(lambda: connect(key, self.base_url))
+        async with http:
+            reply = await tavily.search(query, timeout=self.timeout + 1, include_usage=True, **self._options())
+            results = _results_in(reply, list_price=self._search_price)
             nodes = [node for node in _nodes_from(results, key) if self._allows(node.metadata["url"])]
             nodes = nodes[: self.max_results]
             distinct_urls = dict.fromkeys(node.metadata["url"] for node in nodes if node.metadata["url"])
@@ -165,7 +158,10 @@ class TavilySource(Guarded):
                 return nodes
             try:
                 left = (end - time.monotonic()) * _EXTRACT_SHARE
-                pages = await tavily.request("extract", left, len(urls) / _PAGES_A_CREDIT, urls=urls, format="markdown")
+                patience = min(max(left, 1), 60)  # The server is told too, and takes 1 to 60 seconds.
+                async with asyncio.timeout(left):
+                    reply = await tavily.extract(urls, format="markdown", timeout=patience, include_usage=True)
+                pages = _results_in(reply, list_price=len(urls) / _PAGES_A_CREDIT)
                 return await asyncio.to_thread(_with_pages, nodes, pages, key, query, self.page_size)
             except (SearchError, TimeoutError) as error:
                 logger.warning("Tavily extracted no pages, so the snippets are used: %s", str(error) or "timed out")
@@ -180,61 +176,26 @@ class TavilySource(Guarded):
         return not _is_within(host, whole_sites)
 
 
-class Connection:
-    """One search's connection. Building it blocks, since it imports Tavily's client."""
+def connect(key: str, base_url: str | None) -> tuple[JsonClient, Any]:
+    """One search's connection, and Tavily's client over it. This blocks, since it imports that client."""
+    from tavily import AsyncTavilyClient
 
-    def __init__(self, key: str, base_url: str | None) -> None:
-        from tavily import AsyncTavilyClient
-
-        # Tavily reads its proxy variables only for a client that it builds itself.
-        mounts = {}
-        for scheme in ("http", "https"):
-            if proxy := os.environ.get(f"TAVILY_{scheme.upper()}_PROXY"):
-                mounts[f"{scheme}://"] = httpx.AsyncHTTPTransport(proxy=proxy, verify=tls_context())
-        self.http = BoundedClient(mounts=mounts)
-        self._client = AsyncTavilyClient(api_key=key, api_base_url=base_url, client=self.http)
-        self._key = key
-
-    async def request(self, action: str, timeout: float, price: float, **options: Any) -> object:
-        """The `results` of "search" or "extract". Every failure is a `SearchError`, or the builtin TimeoutError.
-
-        The credits that the reply reports are noted, or else `price`.
-        """
-        try:
-            async with asyncio.timeout(timeout):
-                # Extract sends its timeout to the server too, which takes 1 to 60 seconds.
-                patience = min(max(timeout, 1), 60) if action == "extract" else timeout + 1
-                body = await getattr(self._client, action)(timeout=patience, include_usage=True, **options)
-            results = body.get("results")
-            usage = body.get("usage")
-        except TimeoutError:
-            failure: Exception = TimeoutError()
-        except Exception as error:
-            failure = _explain_failure(error, self.http.last, self._key)
-        else:
-            spent = usage.get("credits") if isinstance(usage, dict) else None
-            spend(Spending(credits=spent if isinstance(spent, int | float) and 0 <= spent < math.inf else price))
-            return results
-        # Raised out here, so that the original error, whose request holds the key, is not attached as its context.
-        raise failure
+    # Tavily reads its proxy variables only for a client that it builds itself.
+    mounts = {}
+    for scheme in ("http", "https"):
+        if proxy := os.environ.get(f"TAVILY_{scheme.upper()}_PROXY"):
+            mounts[f"{scheme}://"] = httpx.AsyncHTTPTransport(proxy=proxy, verify=tls_context())
+    http = JsonClient("Tavily", _CAUSES, [key], mounts=mounts)
+    return http, AsyncTavilyClient(api_key=key, api_base_url=base_url, client=http)
 
 
-def _explain_failure(error: Exception, reply: httpx.Response | None, key: str) -> SearchError:
-    """Name the cause and the remedy, without the key. `reply` is None if none came."""
-    from tavily import errors
-
-    if isinstance(error, SearchError):
-        return error
-    if reply is None or isinstance(error, httpx.TransportError):
-        transient = isinstance(error, httpx.TransportError | errors.TimeoutError)
-        return SearchError(f"The connection to Tavily failed: {describe_error(error, key)}", transient=transient)
-    status = reply.status_code
-    if status == 200:
-        return SearchError("Tavily's reply is not the JSON object of a search; check base_url.", transient=True)
-    cause = _CAUSES.get(status, "Tavily's server failed" if status >= 500 else "Tavily gave an unexpected reply")
-    is_tavilys_own = type(error).__module__ == errors.__name__
-    detail = f": {redact(str(error), key)}" if is_tavilys_own and str(error).strip() else ""
-    return http_failure(f"{cause} (HTTP {status}{detail}).", status, reply.headers)
+def _results_in(reply: dict[str, Any], list_price: float) -> list[dict[str, Any]]:
+    """The reply's results. The credits that it reports are noted, or else the list price."""
+    spent = (reply.get("usage") or {}).get("credits")
+    spend(Spending(credits=spent if isinstance(spent, int | float) else list_price))
+    if not isinstance(reply.get("results"), list | None):
+        raise SearchError("Tavily's reply has no list of results; check base_url.", transient=True)
+    return json_objects(reply.get("results"))
 
 
 def _read_key(given: str | None) -> str:
@@ -271,10 +232,9 @@ def _host(url: str) -> str:
     return host if parts.scheme in ("http", "https") and _HOST.fullmatch(host) else ""
 
 
-def _nodes_from(results: object, key: str) -> list[NodeWithScore]:
-    """One node for each distinct result that has text, with its title, URL and any date."""
+def _nodes_from(results: list[Any], key: str) -> list[NodeWithScore]:
     found: dict[str, NodeWithScore] = {}
-    for result in _results_in(results):
+    for result in results:
         text, title, url, date = _read_fields(result, key, "content", "title", "url", "published_date")
         if text:
             score = result.get("score")
@@ -284,9 +244,9 @@ def _nodes_from(results: object, key: str) -> list[NodeWithScore]:
     return list(found.values())
 
 
-def _with_pages(nodes: list[NodeWithScore], results: object, key: str, query: str, size: int) -> list[NodeWithScore]:
+def _with_pages(nodes: list[NodeWithScore], results: list[Any], key: str, query: str, size: int) -> list[NodeWithScore]:
     """The nodes, each with its page's text in place of its snippet where that was extracted and says more."""
-    pages = dict(_read_fields(page, key, "url", "raw_content") for page in _results_in(results))
+    pages = dict(_read_fields(page, key, "url", "raw_content") for page in results)
     filled = []
     for node in nodes:
         text = excerpt(_without_links(pages.pop(node.metadata["url"], "")), query, size)
@@ -303,12 +263,6 @@ def _without_links(markdown: str) -> str:
 def _is_menu(line: str) -> bool:
     rest, links = _LINK.subn("", line)
     return links > 0 and not line.startswith(("#", "|")) and not _WORD.search(rest)
-
-
-def _results_in(results: object) -> list[dict[str, object]]:
-    if not isinstance(results, list | None):
-        raise SearchError("Tavily's reply has no list of results; check base_url.", transient=True)
-    return json_objects((results or [])[:_MAX_RESULTS])
 
 
 def _read_fields(result: dict[str, object], key: str, *names: str) -> list[str]:

@@ -5,9 +5,9 @@ import re
 import ssl
 import uuid
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import cache
 from typing import Annotated, Any, TypeVar
 
@@ -17,13 +17,14 @@ from pydantic import Field
 
 from llama_index_crag.errors import SearchError
 from llama_index_crag.runtime.calls import Calls, Work, start_thread
+from llama_index_crag.runtime.secrets import describe_error, redact
+from llama_index_crag.sources.attempts import http_failure
 from llama_index_crag.text.words import content_words
 
 T = TypeVar("T")
 
 MAX_REPLY = 10_000_000
 """Bytes, after decompression."""
-
 MAX_TEXT = 50_000
 """Characters in a node."""
 PageSize = Annotated[int, Field(ge=1500, le=MAX_TEXT)]
@@ -33,17 +34,29 @@ _BLOCK = 1000
 _HEADING = re.compile(r"#{1,6} [^\n]{1,200}")
 
 
-class BoundedClient(httpx.AsyncClient):
-    """Refuses a reply over `MAX_REPLY`. It belongs to one event loop, so each search has its own."""
+class JsonClient(httpx.AsyncClient):
+    """Gives a reply that is a JSON object, or raises a `SearchError` free of `secrets`. Each search has its own.
 
-    last: httpx.Response | None = None
-    """The reply to the latest request, if one came."""
+    `causes` explain HTTP statuses. That of 200 says what to do about a reply that is no JSON object.
+    """
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, service: str, causes: Mapping[int, str], secrets: Sequence[str], **options: Any) -> None:
         super().__init__(verify=tls_context(), **options)
+        self.service = service
+        self.causes = causes
+        self.secrets = secrets
 
     async def send(self, request: httpx.Request, **options: Any) -> httpx.Response:
-        self.last = None
+        try:
+            reply = await self._send_bounded(request, options)
+        except httpx.HTTPError as error:
+            cause = describe_error(error, *self.secrets)
+        else:
+            return self._checked(reply)
+        # Raised out here, so that the original error, whose request holds the key, is not attached as its context.
+        raise SearchError(f"The connection to {self.service} failed: {cause}", transient=True)
+
+    async def _send_bounded(self, request: httpx.Request, options: dict[str, Any]) -> httpx.Response:
         body = bytearray()
         async with aclosing(await super().send(request, **{**options, "stream": True})) as reply:
             async for chunk in reply.aiter_bytes():
@@ -51,8 +64,22 @@ class BoundedClient(httpx.AsyncClient):
                 if len(body) > MAX_REPLY:
                     raise SearchError(f"The reply from {request.url.host} is over the limit of {MAX_REPLY:,} bytes.")
         headers = [(name, value) for name, value in reply.headers.raw if name.lower() != b"content-encoding"]
-        self.last = httpx.Response(reply.status_code, headers=headers, content=bytes(body), request=request)
-        return self.last
+        return httpx.Response(reply.status_code, headers=headers, content=bytes(body), request=request)
+
+    def _checked(self, reply: httpx.Response) -> httpx.Response:
+        status = reply.status_code
+        body: Any = None
+        with suppress(ValueError, RecursionError):
+            body = reply.json()
+        if status != 200:
+            cause = self.causes.get(status, f"The request to {self.service} failed")
+            detail = ""
+            with suppress(LookupError, TypeError):  # Only Tavily explains itself in this form.
+                detail = f": {redact(json_text(body['detail']['error']), *self.secrets)}"
+            raise http_failure(f"{cause} (HTTP {status}{detail}).", status, reply.headers)
+        if not isinstance(body, dict):
+            raise SearchError(self.causes[200], transient=True)
+        return reply
 
 
 @cache
@@ -60,11 +87,8 @@ def tls_context() -> ssl.SSLContext:
     return httpx.create_ssl_context()
 
 
-async def on_a_loop(calls: Calls, work: Work[T]) -> T:
-    """Run async requests for either kind of caller.
-
-    A sync client times each read, so a trickling reply could hold it for ever. An async one can be cancelled.
-    """
+async def on_a_loop(calls: Calls, work: Work[T], timeout: float) -> T:
+    """Run async requests for either kind of caller. A sync client could not cancel a reply that trickles for ever."""
 
     def blocking() -> T:
         # The result is handed over before the loop closes, which waits for any name lookup that hangs.
@@ -72,7 +96,7 @@ async def on_a_loop(calls: Calls, work: Work[T]) -> T:
 
         async def run() -> None:
             try:
-                outcome.set_result(await work())
+                outcome.set_result(await asyncio.wait_for(work(), timeout))
             except BaseException as error:
                 outcome.set_exception(error)
 
@@ -102,10 +126,7 @@ def json_objects(value: object) -> list[dict[str, Any]]:
 
 
 def excerpt(text: str, query: str, limit: int) -> str:
-    """At most `limit` characters, in the page's order: its opening, then the paragraphs that match the query best.
-
-    Each paragraph stays under its Markdown heading, and a heading with nothing under it goes.
-    """
+    """At most `limit` characters: the opening and the best-matching paragraphs, in order and under their headings."""
     blocks = list(_headed_blocks(text[:_MAX_READ]))
     asked = set(content_words(query))
     matches = [asked.intersection(content_words(f"{heading} {body}")) for heading, body in blocks]

@@ -18,10 +18,10 @@ from llama_index_crag.runtime.calls import Calls, run_in_thread
 from llama_index_crag.runtime.llm_caller import LLMCaller
 from llama_index_crag.runtime.options import Seconds, check_url, checked
 from llama_index_crag.sources.guard import Guard, Guarded
-from llama_index_crag.sources.mediawiki import Page, WikiApi, fetch_html, find_pages
+from llama_index_crag.sources.mediawiki import WikiApi, fetch_html, find_pages, text_of_wiki_html
 from llama_index_crag.sources.query import clip, keywords_of
 from llama_index_crag.sources.web import PageSize, excerpt, on_a_loop, page_node
-from llama_index_crag.sources.wiki_html import text_of_wiki_html
+from llama_index_crag.text.formats import UnreadableError
 from llama_index_crag.text.language import FOREIGN
 from llama_index_crag.text.words import STOP_WORDS
 
@@ -35,8 +35,6 @@ _WIKIMEDIA = re.compile(
 )
 _LANGUAGE = re.compile(r"simple|[a-z]{2,3}(?:-[a-z]{1,12}){0,2}")
 _MAX_REQUESTS = 3
-_SPARE_PAGES = 2
-"""Further hits to read when one is empty or fails."""
 _READING_SHARE = 0.8
 """Of a search's time. The rest is for handing over what was read, should a page hang."""
 
@@ -55,8 +53,7 @@ class WikipediaSource(Guarded):
             environment variable `CRAG_WIKI_CONTACT`. Without one, it allows about three searches a minute.
         timeout: The seconds that one whole search may take, with its retries.
         max_results: The most pages that a search gives, from 1 to 10.
-        max_requests: The most requests that one attempt at a search makes, from 2 to 12. With the default, the two
-            best pages are read in full. `max_results + 2` always reads every page in full.
+        max_requests: The most requests for one attempt, from 2 to 12. `max_results + 2` reads every page in full.
         page_size: The most characters kept of a page, from 1,500 to 50,000.
         tables: Whether a page that is read in full keeps its tables, its infoboxes and the captions of its pictures.
         user_agent: The User-Agent header. `contact` is added to it, unless it already holds one.
@@ -118,7 +115,7 @@ class WikipediaSource(Guarded):
         headers = self._plain_headers()
         if not all(headers.values()):
             raise SearchError("A pickle holds no token or headers; build this WikipediaSource again with them.")
-        return await on_a_loop(calls, lambda: self._search(clip(query), headers, timeout))
+        return await on_a_loop(calls, lambda: self._search(clip(query), headers, timeout), timeout)
 
     def __repr__(self) -> str:
         return f"WikipediaSource({self.language!r}, timeout={self.timeout}, max_results={self.max_results})"
@@ -130,41 +127,25 @@ class WikipediaSource(Guarded):
     async def _search(self, query: str, headers: dict[str, str], timeout: float) -> list[NodeWithScore]:
         stop_reading_at = asyncio.get_running_loop().time() + timeout * _READING_SHARE
         keywords = keywords_of(query, STOP_WORDS if self.language in ("en", "simple") else FOREIGN)
-        async with asyncio.timeout(timeout):
-            api = await run_in_thread(lambda: WikiApi(self.api_url, self.user_agent, headers))
-            async with api.http:
-                pages = (await find_pages(api, keywords))[: self.max_results + _SPARE_PAGES]
-                texts = {page: await self._excerpt(page.opening or "", query, tables=False) for page in pages}
-                await self._read_in_full(api, texts, query, stop_reading_at)
-        return [page_node(text, page.title, page.url) for page, text in texts.items() if text][: self.max_results]
-
-    async def _read_in_full(self, api: WikiApi, texts: dict[Page, str], query: str, stop_at: float) -> None:
-        """Replace the openings of the best pages in `texts`. A failure is raised only if no page has any text."""
-        failure = None
-        wanted = self.max_results
-        for page in texts:  # In series, as Wikimedia asks.
-            if wanted and (page.opening is None or api.requests_made < self.max_requests):
+        async with await run_in_thread(lambda: WikiApi(self.api_url, self.user_agent, headers)) as api:
+            pages = (await find_pages(api, keywords))[: self.max_results]
+            texts = {page: await self._excerpt(page.opening or "", query, tables=False) for page in pages}
+            for page in pages:  # In series, as Wikimedia asks.
+                if page.opening is not None and api.requests_made >= self.max_requests:
+                    continue
                 try:
-                    async with asyncio.timeout_at(stop_at if any(texts.values()) else None):
+                    async with asyncio.timeout_at(stop_reading_at if any(texts.values()) else None):
                         html = await fetch_html(api, page)
-                        text = await self._excerpt(html, query, tables=self.tables or page.opening is None)
-                    texts[page] = text or texts[page]
-                except TimeoutError:
-                    failure = SearchError("The wiki did not send it in time.", transient=True)
-                except SearchError as error:
-                    failure = error
-            if failure and failure.transient:  # The wiki is in trouble, or has asked us to slow down.
-                break
-            if wanted and texts[page]:
-                wanted -= 1
-        if failure and not any(texts.values()):
-            raise failure
-        if failure:
-            logger.warning("A wiki page could not be read in full, so the search gives what it has: %s", failure)
+                        whole = await self._excerpt(html, query, tables=self.tables or page.opening is None)
+                except (SearchError, TimeoutError, UnreadableError) as error:
+                    if not any(texts.values()):
+                        raise
+                    logger.warning("A wiki page could not be read in full, so the search gives what it has: %r", error)
+                    break
+                texts[page] = whole or texts[page]
+        return [page_node(text, page.title, page.url) for page, text in texts.items() if text]
 
     async def _excerpt(self, html: str, query: str, tables: bool) -> str:
-        if not html:
-            return ""
         return await asyncio.to_thread(lambda: excerpt(text_of_wiki_html(html, tables), query, self.page_size))
 
 

@@ -116,6 +116,11 @@ def test_bad_options_fail_at_construction(options, named):
         TavilySource(**{"api_key": KEY, **options})
 
 
+def test_no_search_depth_leaves_the_choice_to_tavily(server):
+    assert server.source(search_depth=None).search("tahini")
+    assert "search_depth" not in server.requests[0].body
+
+
 def test_importing_sources_does_not_import_tavily():
     code = "import sys, llama_index_crag.sources; print('tavily' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
