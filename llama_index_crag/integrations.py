@@ -27,18 +27,11 @@ _AS_WRITTEN = {ESCAPED_BRACKET: "<", "＜": "<"}
 class CorrectiveTool(QueryEngineTool):
     """A `QueryEngineTool` whose refusals are not lost. It takes the same arguments, and has the same `from_defaults`.
 
-    For an agent, a refusal's text opens with "NO ANSWER" and tells the agent not to answer from prior knowledge. With
-    `return_direct=True` the text is for the user, so it stays as it is. `corrections_of(output)` gives the corrections
-    behind a call.
+    A refusal's text opens with "NO ANSWER" and tells the agent not to answer from prior knowledge, unless the tool has
+    `return_direct=True`. `corrections_of(output)` gives the corrections behind a call.
 
-    A router or a sub-question engine keeps only source nodes, and a refusal may have none. So the tool gives such a
-    response one notice node, which carries the correction and never reaches a prompt. When you list sources, skip
-    those whose `metadata["crag"]` has the key `notice`. A streaming engine's answer is read to its end.
-
-    Args:
-        query_engine: A `CorrectiveQueryEngine`, or any engine that has a `CorrectivePostprocessor`.
-        metadata: The tool's name and description.
-        resolve_input_errors: As for `QueryEngineTool`: whether arguments of other names are taken as the question.
+    A router keeps only source nodes, so a response without any gets a notice node, which carries the correction. When
+    you list sources, skip those whose `metadata["crag"]` has the key `notice`.
     """
 
     def __init__(
@@ -71,12 +64,7 @@ def cited_spans(source: NodeWithScore, original: BaseNode | str) -> list[Span]:
             `index.docstore.get_node(id)`, or with Qdrant from `index.vector_store.get_nodes([id])`.
 
     Returns:
-        The `[start, end)` offsets, in characters, of each strip that the source quotes. A notice node and a condensed
-            search result quote none. If the kept strips hold the same passage twice, the first is given.
-
-    Raises:
-        NoCorrectionError: If the source did not pass through a `CorrectivePostprocessor`.
-        ValueError: If the source's text is not in `original`, as when the engine's `metadata_mode` is not the default.
+        The `[start, end)` offsets, in characters, of each strip that the source quotes.
     """
     if KEY not in source.node.metadata:
         raise NoCorrectionError("This source did not pass through a CorrectivePostprocessor, so it has no spans.")

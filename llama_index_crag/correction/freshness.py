@@ -35,22 +35,17 @@ _PRE_RELEASE, _END, _LETTERS, _NUMBER = range(4)
 class Freshness:
     """When a node is out of date, and what to do if only such nodes answer.
 
-    A node is *stale* if it is too old, or if a later version of its document has replaced it. A stale node never makes
-    the verdict Correct. Its grade's `stale` holds the reason, such as "dated 2024-03-01, older than 90 days".
-    If only a stale node answers, `Correction.stale` is true, and `source` is searched instead of the fallback.
+    A node is *stale* if it is too old, or if a later version of its document has replaced it. It then never makes the
+    verdict Correct, and its grade's `stale` holds the reason.
 
     Args:
         max_age: The greatest age of a fresh node, as a `timedelta` or in days. Give this, `version_key` or both.
-        date_key: The metadata key of a node's date. `SimpleDirectoryReader` writes `last_modified_date`, but copying a
-            file can renew that date.
+        date_key: The metadata key of a node's date. Beware of `last_modified_date`, which copying a file can renew.
         version_key: The metadata key of a node's version. Only the highest version of each document is fresh.
-        document_key: The metadata key that names a node's document. By default that is its title, or else its
-            `file_name`. Set it if the versions are in different files, such as `menu_v1.pdf` and `menu_v2.pdf`.
-        latest: The current version of each document, as a mapping or a quick function of the document's name. Without
-            it, an old version is noticed only if a later one is among the retrieved nodes.
-        source: Where to search when only stale nodes answer, as a `Source`, a retriever or a function.
-        on_failure: What to do if `source` finds no answer, or there is none. `"refuse"` refuses. `"answer"` gives the
-            generator the stale text with the reason, and `CorrectiveQueryEngine` appends the reason to the answer.
+        document_key: The metadata key that names a node's document. By default its title, or else its `file_name`.
+        latest: Each document's current version, as a mapping or a quick function. By default the highest retrieved.
+        source: The `Source`, retriever or function to search, in place of the fallback, when only stale nodes answer.
+        on_failure: If that finds no answer, whether to `"refuse"`, or to `"answer"` from the stale text and say so.
         undated: Whether a node without a readable date, or without a version, is `"fresh"` or `"stale"`.
         day_first: Whether 01/02/2024 is in February. With None, such a date is stale if either reading is.
         clock: A function that gives the current time, as a `datetime` or in seconds since 1970.
@@ -79,16 +74,13 @@ class Freshness:
             object.__setattr__(self, "max_age", timedelta(days=self.max_age))
 
     def assess(self, nodes: Sequence[NodeWithScore], *, checked: bool = False) -> list[str]:
-        """Return, for each node, the reason why it is stale, or "" if it is fresh. The reason can be shown to a user.
+        """For each node of one retrieval, the reason why it is stale, or "". The reason can be shown to a user.
 
-        Args:
-            nodes: The nodes of one retrieval. Their versions are compared with each other.
-            checked: Whether the nodes are results of a search. Those without a date are then fresh, and
-                `published_date` counts as a date.
+        `checked` nodes are results of a search. They need no date, and `published_date` counts as one.
         """
         is_required = self.undated == "stale" and not checked
         date_keys = [self.date_key, _PUBLISHED] if checked else [self.date_key]
-        too_old = self._too_old(nodes, date_keys, is_required)
+        too_old = [self._too_old(node, date_keys, is_required) for node in nodes]
         superseded = self._superseded(nodes, is_required)
         return ["; ".join(filter(None, reasons)) for reasons in zip(too_old, superseded, strict=True)]
 
@@ -114,23 +106,19 @@ class Freshness:
                 doubts.append(f"{named} has no order, so it is not compared. Number it, or set Freshness(latest=...).")
         return doubts
 
-    def _too_old(self, nodes: Sequence[NodeWithScore], date_keys: Sequence[str], is_required: bool) -> list[str]:
+    def _too_old(self, node: NodeWithScore, date_keys: Sequence[str], is_required: bool) -> str:
         if not isinstance(self.max_age, timedelta):
-            return [""] * len(nodes)
+            return ""
+        dates = (read_date(node.node.metadata.get(key), self.day_first) for key in date_keys)
+        dated = next(filter(None, dates), None)
+        if dated is None:
+            return "no readable date" if is_required else ""
         now = self.clock()
         now = now.replace(tzinfo=now.tzinfo or UTC) if isinstance(now, datetime) else datetime.fromtimestamp(now, UTC)
-        reasons = []
-        for node in nodes:
-            dates = (read_date(node.node.metadata.get(key), self.day_first) for key in date_keys)
-            dated = next(filter(None, dates), None)
-            if dated is None:
-                reasons.append("no readable date" if is_required else "")
-            elif now - dated.earliest <= self.max_age:
-                reasons.append("")
-            else:
-                hedge = "" if now - dated.latest > self.max_age else "possibly "
-                reasons.append(f"dated {dated.shown}, {hedge}older than {_word_age(self.max_age)}")
-        return reasons
+        if now - dated.earliest <= self.max_age:
+            return ""
+        hedge = "" if now - dated.latest > self.max_age else "possibly "
+        return f"dated {dated.shown}, {hedge}older than {_word_age(self.max_age)}"
 
     def _superseded(self, nodes: Sequence[NodeWithScore], is_required: bool) -> list[str]:
         if self.version_key is None:
@@ -156,13 +144,9 @@ class Freshness:
 
     def _document(self, node: NodeWithScore) -> object:
         metadata = node.node.metadata
-        if self.document_key:
-            name = metadata.get(self.document_key)
-        else:
-            name = title_of(node)
-            # `title_of` prettifies a file's name, but users list their files as they are spelt.
-            if "file_name" in metadata and name == _file_title(node):
-                name = metadata["file_name"]
+        # `title_of` prettifies a file's name, but users list their files as they are spelt.
+        default = title_of(node, or_file=False) or metadata.get("file_name")
+        name = metadata.get(self.document_key) if self.document_key else default
         return None if name == "" else name
 
     def _current(self, node: NodeWithScore) -> str:
@@ -200,11 +184,6 @@ def version_rank(version: str) -> tuple[_VersionPart, ...] | None:
         else:
             parts.append((_LETTERS if token else _END, len(token), token))
     return tuple(parts)
-
-
-def _file_title(node: NodeWithScore) -> str:
-    bare = node.node.model_copy(update={"metadata": {"file_name": node.node.metadata["file_name"]}})
-    return title_of(NodeWithScore(node=bare))
 
 
 def _compare_versions(found: list[str], current: str) -> list[str]:

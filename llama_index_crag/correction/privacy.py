@@ -25,20 +25,16 @@ class Privacy:
     """What is removed from a search query before it goes to a third party, such as Tavily or Wikipedia.
 
     A query loses the words that only your documents gave, and the personal details and secrets that the user typed.
-    Names, addresses and diagnoses that the user typed stay: catch them with `patterns` or `hook`. What goes to your own
-    retrievers, to the grader and to the generator is left as it is.
+    Names, addresses and diagnoses that the user typed stay: catch them with `patterns` or `hook`.
 
     Args:
         redact: Whether to remove e-mail addresses, phone, card, account and identity numbers, passwords and keys.
         patterns: Regular expressions whose matches are removed too, even with `redact=False`.
-        hook: A quick sync function that gets the redacted query, and returns the one to send, which is not redacted
-            again. If it returns None or raises, nothing is sent.
-        follow_up: Whether text from your own documents and retrievers may shape a query to a third party, as in a
-            chat's follow-up or a second hop. By default that text never leaves for a search.
+        hook: A quick sync function from the redacted query to the one to send. With None or an error, none is sent.
+        follow_up: Whether text from your own documents may shape such a query, as in a chat's follow-up.
 
     Examples:
-        >>> privacy = Privacy(patterns=["ACME-[0-9]+"], hook=lambda query: None if "salary" in query else query)
-        >>> privacy.outgoing("ACME-12 refund rules ann@example.org", "tavily")
+        >>> Privacy(patterns=["ACME-[0-9]+"]).outgoing("ACME-12 refund rules ann@example.org", "tavily")
         'refund rules'
     """
 
@@ -55,12 +51,7 @@ class Privacy:
         object.__setattr__(self, "patterns", tuple(_compile_pattern(at, pattern) for at, pattern in enumerate(listed)))
 
     def outgoing(self, query: str, source_name: str) -> str | None:
-        """Return the query as it would be sent, or None if the hook vetoes it or nothing searchable is left.
-
-        Args:
-            query: The query before redaction.
-            source_name: The source that it is meant for. It is named in the warning if the hook fails.
-        """
+        """The query as it would be sent to that source, or None if it is vetoed or nothing searchable is left."""
         sent = self.redacted(query)
         if not sent.strip() or (sent != query and not content_words(sent)):
             return None
@@ -72,10 +63,7 @@ class Privacy:
             # Only the type: the message may quote the query.
             _log.warning("Nothing was sent to %s: the privacy hook raised %s.", source_name, type(error).__name__)
             return None
-        if not isinstance(changed, str | None):
-            _log.warning("Nothing was sent to %s: the privacy hook must return a query or None.", source_name)
-            return None
-        return changed if changed and changed.strip() else None
+        return changed if isinstance(changed, str) and changed.strip() else None
 
     def redacted(self, text: str) -> str:
         """Return the text without its private parts. No placeholder is left, since a search would look for it."""
@@ -186,17 +174,15 @@ _RUN = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+")
 
 
 def _personal_spans(text: str) -> list[Span]:
-    """Where the text holds personal details or keys. The spans are in no order, and may overlap.
-
-    Presidio's default recognisers were weighed against these patterns. They need spaCy, know no secrets, and found
-    about half of the private values in our tests, while removing some harmless ones.
-    """
+    """The spans are in no order, and may overlap. Presidio needs spaCy, knows no secrets, and found half of these."""
     text = _NOT_ASCII.sub(lambda char: _fold_character(char[0]), text)
     spans = [hit.span() for pattern in (_EMAIL, KEY_SHAPE) for hit in pattern.finditer(text)]
     for pattern in (_ANNOUNCED_PHONE, _LOGIN, _PASSWORD_FLAG):
         spans += (hit.span("it") for hit in pattern.finditer(text))
     spans += (hit.span("it") for hit in _LABELLED_KEY.finditer(text) if _is_labelled_key(hit))
-    spans += (hit.span("it") for hit in _LABELLED_NUMBER.finditer(text) if _is_labelled_number(hit))
+    for hit in _LABELLED_NUMBER.finditer(text):
+        if sum(map(str.isdigit, hit["it"])) >= (3 if hit["short"] else 6):
+            spans.append(hit.span("it"))
     spans += (hit.span() for hit in _LONG.finditer(text) if _is_random(hit[0]))
     numbers = (hit.span() for pattern in (_PHONE, _UNLABELLED) for hit in pattern.finditer(text))
     spans += ((start, end) for start, end in numbers if not _CATALOGUE_LABEL.search(text, max(start - 24, 0), start))
@@ -209,10 +195,6 @@ def _is_labelled_key(hit: re.Match[str]) -> bool:
     if hit["password"] and (hit["colon"] or hit["verb"]) and value.casefold() not in _SAID_OF_PASSWORDS:
         return True
     return bool(hit["equals"]) or (len(value) >= 6 and not _WORD.fullmatch(hit["it"]))
-
-
-def _is_labelled_number(hit: re.Match[str]) -> bool:
-    return sum(map(str.isdigit, hit["it"])) >= (3 if hit["short"] else 6)
 
 
 def _fold_character(char: str) -> str:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -21,62 +21,46 @@ started_threads: ContextVar[list[Future[Any]] | None] = ContextVar("crag_started
 """Where set, `start_thread` lists its work here, so that the caller can tell what it left running."""
 
 
-class Calls(Protocol):
+class Calls:
+    """How a sync caller waits: on its own thread."""
+
     async def either(
         self, sync: Callable[..., T], async_: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any
     ) -> T:
         """Call whichever of two twin methods suits the caller."""
-
-    async def compute(self, work: Callable[..., T], /, *args: Any) -> T:
-        """Run blocking work without blocking an event loop."""
-
-    async def gather(self, works: Sequence[Work[T]], limit: int) -> list[T]:
-        """The results in order, with at most `limit` works running at once. They must handle their own failures."""
-
-    async def alongside(self, main: Work[T], side: Work[U]) -> tuple[T, U]:
-        """Both at once. `main` stays on the caller's thread, to which a user's client may be tied."""
-
-    async def within(self, seconds: float, work: Work[T]) -> T:
-        """Raise the builtin TimeoutError after `seconds`. Blocking work cannot be stopped, and ends on its thread."""
-
-    async def sleep(self, seconds: float) -> None: ...
-
-
-class _Blocking:
-    async def either(
-        self, sync: Callable[..., T], async_: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any
-    ) -> T:
         return sync(*args, **kwargs)
 
     async def compute(self, work: Callable[..., T], /, *args: Any) -> T:
+        """Run blocking work without blocking an event loop."""
         return work(*args)
 
     async def gather(self, works: Sequence[Work[T]], limit: int) -> list[T]:
+        """The results in order, with at most `limit` works running at once. They must handle their own failures."""
         if min(limit, len(works)) <= 1:
             return [await work() for work in works]
-
-        def run(work: Work[T]) -> T:
-            return run_blocking(work())
-
         pool = ThreadPoolExecutor(limit, thread_name_prefix="crag-gather")
         try:
-            futures = [pool.submit(copy_context().run, run, work) for work in works]
+            futures = [pool.submit(copy_context().run, lambda work: run_blocking(work()), work) for work in works]
             return [future.result() for future in futures]
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
     async def alongside(self, main: Work[T], side: Work[U]) -> tuple[T, U]:
+        """Both at once. `main` stays on the caller's thread, to which a user's client may be tied."""
         pending = start_thread(lambda: run_blocking(side()))
         return await main(), pending.result()
 
     async def within(self, seconds: float, work: Work[T]) -> T:
+        """Raise the builtin TimeoutError after `seconds`. Blocking work cannot be stopped, and ends on its thread."""
         return start_thread(lambda: run_blocking(work())).result(seconds)
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)  # noqa: ASYNC251
 
 
-class _Awaiting:
+class _Awaiting(Calls):
+    """How an async caller waits: on its event loop."""
+
     async def either(
         self, sync: Callable[..., T], async_: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any
     ) -> T:
@@ -107,7 +91,7 @@ class _Awaiting:
         await asyncio.sleep(seconds)
 
 
-BLOCKING: Calls = _Blocking()
+BLOCKING = Calls()
 AWAITING: Calls = _Awaiting()
 
 

@@ -15,20 +15,9 @@ from llama_index.core.llms import ChatMessage, ChatResponse, ImageBlock, TextBlo
 from pydantic import TypeAdapter, ValidationError
 
 from llama_index_crag.errors import LLMError
+from llama_index_crag.runtime import llm_dialects as dialects
 from llama_index_crag.runtime.calls import Calls, Work, run_in_thread
-from llama_index_crag.runtime.llm_dialects import (
-    LLMLimits,
-    is_inherited_from_custom,
-    is_integration,
-    means_cut,
-    own_timeout,
-    read_limits,
-    reply_limit_for,
-    reported_tokens,
-    temperatures_to_try,
-    was_cut,
-    with_options,
-)
+from llama_index_crag.runtime.llm_dialects import LLMLimits
 from llama_index_crag.runtime.options import Seconds, checked
 from llama_index_crag.runtime.scope import Spending, current_callbacks, spend
 from llama_index_crag.runtime.secrets import CopiedShallowly, describe_error, is_key, keys_in, without_keys
@@ -69,7 +58,7 @@ class LLMCaller(CopiedShallowly):
 
     @property
     def timeout(self) -> float:
-        return self._given_timeout or own_timeout(self.llm) or TIMEOUT
+        return self._given_timeout or dialects.own_timeout(self.llm) or TIMEOUT
 
     async def limits(self, calls: Calls) -> LLMLimits:
         """What the LLM can take. Some ask their server, so this is bounded, and any failure is an `LLMError`."""
@@ -80,11 +69,8 @@ class LLMCaller(CopiedShallowly):
     ) -> Reply:
         """Send the prompt as it stands. Any failure is an `LLMError`, free of keys.
 
-        Args:
-            spent: the seconds that earlier steps of the same task have used. They count against a `timeout` that was
-                given, while the LLM's own holds for each call.
-            reply_tokens: how long the reply may need to be. A lower limit of the LLM's is raised for this call.
-            images: sent after the prompt, to a chat model.
+        The seconds `spent` on earlier steps count against a `timeout` that was given. A limit of the LLM's that is
+        below `reply_tokens` is raised for this call.
         """
         seconds = self.timeout - (spent if self._given_timeout else 0)
         return await self._guarded(calls, seconds, partial(self._ask_coldest, calls, prompt, reply_tokens, images))
@@ -109,21 +95,21 @@ class LLMCaller(CopiedShallowly):
         raise LLMTimeoutError(f"The LLM gave no reply within its timeout of {self.timeout:g} s.")
 
     async def _read_limits(self, calls: Calls) -> LLMLimits:
-        read = partial(read_limits, self.llm)
+        read = partial(dialects.read_limits, self.llm)
         return await calls.either(read, partial(run_in_thread, read))
 
     async def _ask_coldest(self, calls: Calls, prompt: str, reply_tokens: int, images: Sequence[ImageBlock]) -> Reply:
         limits = await self._read_limits(calls)
-        reply_limit = reply_limit_for(self.llm, limits, prompt, reply_tokens)
+        reply_limit = dialects.reply_limit_for(self.llm, limits, prompt, reply_tokens)
         request = [ChatMessage(role="user", blocks=[TextBlock(text=prompt), *images])] if limits.is_chat else prompt
-        temperatures = temperatures_to_try(self.llm)
+        temperatures = dialects.temperatures_to_try(self.llm)
         place = min(self._refused_temperatures, len(temperatures) - 1)
         while True:
-            llm, options = with_options(self.llm, limits, temperatures[place], reply_limit)
+            llm, options = dialects.with_options(self.llm, limits, temperatures[place], reply_limit)
             try:
                 reply = await self._send(calls, llm, request, options)
             except Exception as error:
-                if means_cut(error):
+                if dialects.means_cut(error):
                     return Reply("", is_cut=True)
                 place += 1
                 if place == len(temperatures) or "temperature" not in str(error).lower():
@@ -138,7 +124,7 @@ class LLMCaller(CopiedShallowly):
         async_ = getattr(llm, f"a{method}")
 
         async def without_blocking(*args: Any, **kwargs: Any) -> Any:
-            if not (is_inherited_from_custom(llm, f"a{method}") or _has_loop_bound_client(llm)):
+            if not (dialects.is_inherited_from_custom(llm, f"a{method}") or _has_loop_bound_client(llm)):
                 try:
                     return await async_(*args, **kwargs)
                 except NotImplementedError:
@@ -153,10 +139,10 @@ class LLMCaller(CopiedShallowly):
             response = await calls.either(sync, without_blocking, request, **options)
             tell_response(response)
         text = response.message.content if isinstance(response, ChatResponse) else response.text
-        counts = reported_tokens(response)
+        counts = dialects.reported_tokens(response)
         spend(Spending(**counts))  # type: ignore[arg-type]
         # A reply becomes a grade's reason or a search query.
-        return Reply(without_keys(text or "", *keys_in(self.llm)), is_cut=was_cut(response), **counts)
+        return Reply(without_keys(text or "", *keys_in(self.llm)), is_cut=dialects.was_cut(response), **counts)
 
     def __repr__(self) -> str:
         return f"LLMCaller({type(self.llm).__name__})"
@@ -178,10 +164,7 @@ def parse_reply(text: str, kind: type[T]) -> T:
 
 
 def keyless_copy(llm: BaseLLM) -> BaseLLM:
-    """A copy that is safe to pickle: it has no keys, clients or callbacks.
-
-    Raises TypeError for an LLM that builds its client only in its constructor, as the copy could never be called.
-    """
+    """A copy that is safe to pickle: it has no keys, clients or callbacks."""
     for name, value in (llm.__pydantic_private__ or {}).items():
         if "client" in name and value is not None and not _may_be_unset(type(llm), name):
             raise TypeError(
@@ -238,7 +221,7 @@ def _tell_callbacks(llm: BaseLLM, request: object) -> Iterator[Callable[[object]
 
 def _has_loop_bound_client(llm: Any) -> bool:
     """OpenAI's cached async client fails on a second event loop, so its sync one is used, unless the user gave one."""
-    if not is_integration(llm, "OpenAI") or llm._async_http_client is not None:
+    if not dialects.is_integration(llm, "OpenAI") or llm._async_http_client is not None:
         return False
     return llm._aclient is None or bool(llm._aclient.api_key == llm.api_key)
 

@@ -35,10 +35,10 @@ def text_of(node: NodeWithScore) -> str:
     return node.node.get_content(metadata_mode=MetadataMode.NONE)
 
 
-def title_of(node: NodeWithScore, *, for_llm: bool = False) -> str:
+def title_of(node: NodeWithScore, *, for_llm: bool = False, or_file: bool = True) -> str:
     """The node's title on one line, else its file's name, else "". `for_llm` leaves out keys hidden from the LLM."""
     hidden = node.node.excluded_llm_metadata_keys if for_llm else ()
-    for key in (*_TITLE_KEYS, "file_name"):
+    for key in (*_TITLE_KEYS, "file_name") if or_file else _TITLE_KEYS:
         value = node.node.metadata.get(key)
         if key not in hidden and isinstance(value, str) and value.strip():
             if key == "file_name":

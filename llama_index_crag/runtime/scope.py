@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from llama_index_crag.errors import DeadlineError
 from llama_index_crag.runtime.calls import Calls, Work
-from llama_index_crag.runtime.options import checked
+from llama_index_crag.runtime.options import NotBlank, checked
 
 if TYPE_CHECKING:
     from llama_index.core.callbacks import CallbackManager
@@ -100,27 +100,12 @@ def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
 
 @contextmanager
 @checked
-def tenant(name: str) -> Iterator[None]:
+def tenant(name: NotBlank) -> Iterator[None]:
     """Name the tenant, such as a customer, for whom the queries inside a `with` block are made.
 
-    The name selects the tenant's search budget, caches and chat facts, and shows as `Correction.tenant`. Cached results
-    of Tavily and Wikipedia are shared. Queries outside any block count together as one tenant.
-
-    It **does not filter retrieval**. Give each tenant its own collection or metadata filter.
-
-    An asyncio task that is started inside the block inherits the name. A thread does not, so enter the block in it.
-
-    Example:
-        ```python
-        with tenant("acme"):
-            response = engine.query("How long is the warranty?")
-        ```
-
-    Args:
-        name: The tenant's name, which must not be blank.
+    The name selects the tenant's search budget, caches and chat facts, and shows as `Correction.tenant`. It **does not
+    filter retrieval**. An asyncio task that is started in the block inherits the name, but a thread does not.
     """
-    if not name.strip():
-        raise ValueError("A tenant's name must not be blank.")
     with setting(_tenant, name):
         yield
 
@@ -188,22 +173,13 @@ async def within_deadline(calls: Calls, work: Work[T]) -> T:
     left = time_left()
     if left is None:
         return await work()
-
-    async def result_or_error() -> tuple[T | None, Exception | None]:
-        # A TimeoutError of the work's own must not be taken for the deadline.
+    if left > 0:
+        ends_at = time.monotonic() + left - _MARGIN
         try:
-            return await work(), None
-        except Exception as error:
-            return None, error
-
-    try:
-        if left <= 0:
-            raise TimeoutError
-        with deadline(left - _MARGIN):
-            result, error = await calls.within(left, result_or_error)
-    except TimeoutError:
-        spend(Spending(timeouts=1))
-        raise DeadlineError("The correction reached its deadline, set by Limits(deadline=...).") from None
-    if error is not None:
-        raise error
-    return result  # type: ignore[return-value]
+            with deadline(left - _MARGIN):
+                return await calls.within(left, work)
+        except TimeoutError:
+            if time.monotonic() < ends_at:  # It is the work's own.
+                raise
+    spend(Spending(timeouts=1))
+    raise DeadlineError("The correction reached its deadline, set by Limits(deadline=...).")

@@ -55,8 +55,7 @@ class Budget:
         tenant_searches: The most searches a day for each tenant.
         tenant_credits: The most credits a day for each tenant.
         searches: The most searches a day for all tenants together.
-        credits: The most credits a day for all tenants together. A search is charged the source's `cost`, which is 1
-            except for Tavily's advanced search and extracted pages.
+        credits: The most credits a day for all tenants together. A search is charged its source's `cost`, usually 1.
     """
 
     # The tenant's come first, so that a tenant who is denied never holds a part of the overall budget.

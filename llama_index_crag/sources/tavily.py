@@ -162,7 +162,7 @@ class TavilySource(Guarded):
                 async with asyncio.timeout(left):
                     reply = await tavily.extract(urls, format="markdown", timeout=patience, include_usage=True)
                 pages = _results_in(reply, list_price=len(urls) / _PAGES_A_CREDIT)
-                return await asyncio.to_thread(_with_pages, nodes, pages, key, query, self.page_size)
+                return await run_in_thread(lambda: _with_pages(nodes, pages, key, query, self.page_size))
             except (SearchError, TimeoutError) as error:
                 logger.warning("Tavily extracted no pages, so the snippets are used: %s", str(error) or "timed out")
                 return nodes
@@ -236,10 +236,9 @@ def _nodes_from(results: list[Any], key: str) -> list[NodeWithScore]:
     found: dict[str, NodeWithScore] = {}
     for result in results:
         text, title, url, date = _read_fields(result, key, "content", "title", "url", "published_date")
+        score = result["score"] if isinstance(result.get("score"), int | float) else None
         if text:
-            score = result.get("score")
-            usable = score if isinstance(score, int | float) and 0 <= score <= 1 else None
-            node = page_node(text, title, url, usable, published_date=date)
+            node = page_node(text, title, url, score, published_date=date)
             found.setdefault(node.node_id, node)
     return list(found.values())
 

@@ -6,7 +6,6 @@ import ssl
 import uuid
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import aclosing, suppress
 from functools import cache
 from typing import Annotated, Any, TypeVar
@@ -16,7 +15,7 @@ from llama_index.core.schema import NodeWithScore, TextNode
 from pydantic import Field
 
 from llama_index_crag.errors import SearchError
-from llama_index_crag.runtime.calls import Calls, Work, start_thread
+from llama_index_crag.runtime.calls import Calls, Work
 from llama_index_crag.runtime.secrets import describe_error, redact
 from llama_index_crag.sources.attempts import http_failure
 from llama_index_crag.text.words import content_words
@@ -88,22 +87,11 @@ def tls_context() -> ssl.SSLContext:
 
 
 async def on_a_loop(calls: Calls, work: Work[T], timeout: float) -> T:
-    """Run async requests for either kind of caller. A sync client could not cancel a reply that trickles for ever."""
+    """Run async requests inside `fetch`, for which a sync caller has a thread without a loop.
 
-    def blocking() -> T:
-        # The result is handed over before the loop closes, which waits for any name lookup that hangs.
-        outcome: Future[T] = Future()
-
-        async def run() -> None:
-            try:
-                outcome.set_result(await asyncio.wait_for(work(), timeout))
-            except BaseException as error:
-                outcome.set_exception(error)
-
-        start_thread(lambda: asyncio.run(run()))
-        return outcome.result()
-
-    return await calls.either(blocking, work)
+    A sync client times each read, so a trickling reply could hold it for ever. An async one can be cancelled.
+    """
+    return await calls.either(lambda: asyncio.run(asyncio.wait_for(work(), timeout)), work)
 
 
 def page_node(text: str, title: str, url: str, score: float | None = None, **more: str) -> NodeWithScore:

@@ -146,17 +146,15 @@ class WikipediaSource(Guarded):
         return [page_node(text, page.title, page.url) for page, text in texts.items() if text]
 
     async def _excerpt(self, html: str, query: str, tables: bool) -> str:
-        return await asyncio.to_thread(lambda: excerpt(text_of_wiki_html(html, tables), query, self.page_size))
+        return await run_in_thread(lambda: excerpt(text_of_wiki_html(html, tables), query, self.page_size))
 
 
 def _with_contact(user_agent: str, contact: str | None) -> str:
     """The User-Agent with the operator's contact, in the form that Wikimedia's policy gives."""
-    name = "contact"
-    if contact is None:
-        name = _CONTACT_VARIABLE
-        contact = os.environ.get(name, "").strip()
-        if not contact:
-            return user_agent
+    name = "contact" if contact else _CONTACT_VARIABLE
+    contact = contact or os.environ.get(_CONTACT_VARIABLE, "").strip()
+    if not contact:
+        return user_agent
     contact = _check_header(name, contact)
     if not _CONTACT.search(contact):
         raise ValueError(f"{name} must hold an e-mail address, a URL, or a wiki account as User:Name.")

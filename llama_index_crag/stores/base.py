@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import math
 import os
 import threading
 from abc import ABC, abstractmethod
@@ -18,6 +19,7 @@ Clock = Callable[[], float]
 """Seconds since the epoch, as `time.time` gives them."""
 
 _PAUSE = 5.0
+_LOG_EVERY = 60.0
 _log = logging.getLogger("llama_index_crag")
 
 
@@ -28,9 +30,7 @@ class StoreError(CragError):
 class Store(ABC):
     """Where caches, breakers and budgets keep their state: text under keys, each of which expires.
 
-    Pass a store to `Guard` or `CachedGrader`. To write your own, subclass this and write its five methods, each of
-    which must be atomic and must fail with `StoreError`. A deep copy of a store is the store itself, so that copying a
-    source does not double its budget.
+    Pass one to `Guard` or `CachedGrader`. In a subclass, each method must be atomic and fail with `StoreError`.
     """
 
     blocking: bool = True
@@ -47,10 +47,7 @@ class Store(ABC):
 
     @abstractmethod
     def set(self, key: str, value: str, ttl: float, *, evictable: bool = False) -> None:
-        """Keep the value under the key for `ttl` seconds.
-
-        Only `evictable` entries, which are those of caches, count towards the store's size and may be dropped early.
-        """
+        """Keep the value for `ttl` seconds. Only `evictable` entries, those of caches, may be dropped early."""
 
     @abstractmethod
     def delete(self, key: str) -> None:
@@ -64,8 +61,7 @@ class Store(ABC):
     def increment(self, key: str, amount: int, ttl: float, limit: int | None = None) -> int | None:
         """Add `amount` to the count under the key, which starts at 0 and expires `ttl` seconds after its first use.
 
-        Returns:
-            The new count, or `None` if that would exceed `limit`, in which case nothing is changed.
+        Returns the new count, or `None`, with nothing changed, if that would exceed `limit`.
         """
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -137,26 +133,27 @@ class Outage:
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._lock = ForkLock()
         self._why = ""
         self._tried = 0.0
+        self._logged = -math.inf
 
     def check(self) -> None:
-        with self._lock:
-            if self._why:
-                if 0 <= self._clock() - self._tried < _PAUSE:
-                    raise StoreError(self._why)
-                self._tried = self._clock()
+        if why := self._why:
+            if 0 <= self._clock() - self._tried < _PAUSE:
+                raise StoreError(why)
+            self._tried = self._clock()
 
     def begin(self, why: str) -> StoreError:
-        with self._lock:
-            is_new = not self._why
-            self._why = why
-            self._tried = self._clock()
-        if is_new:
-            _log.warning("%s Until it is back, caches are bypassed and budgets deny.", why)
-        return StoreError(why)
+        self._why = why
+        self._tried = self._clock()
+        return self.report(why)
 
     def end(self) -> None:
-        with self._lock:
-            self._why = ""
+        self._why = ""
+
+    def report(self, why: str) -> StoreError:
+        """The error for a failure, which is logged once a minute."""
+        if self._clock() - self._logged >= _LOG_EVERY:
+            self._logged = self._clock()
+            _log.warning("%s Until it is back, caches are bypassed and budgets deny.", why)
+        return StoreError(why)

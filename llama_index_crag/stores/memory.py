@@ -22,8 +22,7 @@ class MemoryStore(PickledAsNew, Store):
     """A store for one process, which any number of threads may share. A pickle of it holds no entries.
 
     Args:
-        max_entries: The most cached results to keep. The least recently used is dropped first. Budgets and breakers do
-            not count, and are never dropped early.
+        max_entries: The most cached results to keep, by latest use. Budgets and breakers do not count.
         clock: A function that gives the time in seconds since the epoch, for tests.
     """
 

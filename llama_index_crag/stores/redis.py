@@ -1,6 +1,5 @@
 """A store for many hosts."""
 
-import logging
 import math
 import os
 import time
@@ -13,11 +12,8 @@ from pydantic import PositiveInt
 from llama_index_crag.errors import import_extra
 from llama_index_crag.runtime.options import Seconds, checked
 from llama_index_crag.runtime.secrets import PickledAsNew, describe_error, is_key
-from llama_index_crag.stores.base import Clock, Outage, Store, StoreError
+from llama_index_crag.stores.base import Clock, Outage, Store
 
-logger = logging.getLogger(__name__)
-
-_LOG_EVERY = 60.0
 _BAD_URL = (
     "url must look like redis://host:6379/0, rediss://user:password@host or unix:///path, "
     "with any of / ? # in the password percent-encoded."
@@ -46,14 +42,10 @@ return dropped
 class RedisStore(PickledAsNew, Store):
     """A store for many hosts, kept in Redis. It needs the extra `redis`, and connects at first use.
 
-    Leave the server's `maxmemory-policy` at `noeviction`, and turn persistence on if budgets must survive its restart.
-
     Args:
-        url: The server's address, as `redis://host:6379/0`, `rediss://user:password@host` or `unix:///path`. If it
-            holds no password, the environment variable `REDIS_PASSWORD` is used. The password appears in no repr, error
-            or pickle, so an unpickled store always reads that variable.
-        max_entries: The most cached results to keep. The one written longest ago is dropped first. Budgets and breakers
-            do not count, and are never dropped early.
+        url: The server's address, as `redis://host:6379/0`, `rediss://user:password@host` or `unix:///path`. The
+            password defaults to the environment variable `REDIS_PASSWORD`, which an unpickled store reads too.
+        max_entries: The most cached results to keep; the oldest goes first. Budgets and breakers do not count.
         prefix: The text that every key starts with, so that applications can share a server.
         timeout: The seconds allowed for connecting, and for each reply.
         clock: A function that gives the time in seconds since the epoch, for tests. Entries expire by the server's.
@@ -79,7 +71,6 @@ class RedisStore(PickledAsNew, Store):
         self.clock = clock
         self.cluster = cluster
         self._outage = Outage(clock)
-        self._refusals_logged: dict[type, float] = {}
         self._password = password or os.environ.get("REDIS_PASSWORD") or None
 
         redis = import_extra("redis", "redis")
@@ -89,6 +80,8 @@ class RedisStore(PickledAsNew, Store):
             client_class.from_url,
             url,
             password=self._password,
+            decode_responses=True,
+            encoding_errors="surrogatepass",
             socket_timeout=timeout,
             socket_connect_timeout=timeout,
             retry=redis.retry.Retry(redis.backoff.NoBackoff(), retries=0),  # A repeated command could count twice.
@@ -102,17 +95,14 @@ class RedisStore(PickledAsNew, Store):
         return self.url, self.prefix
 
     def get(self, key: str) -> str | None:
-        value = self._send("GET", self.prefix + key)
-        try:
-            return value.decode(errors="surrogatepass") if isinstance(value, bytes) else value
-        except ValueError:
-            raise StoreError(f"The entry {key!r} is not text.") from None
+        value: str | None = self._send("GET", self.prefix + key)
+        return value
 
     def set(self, key: str, value: str, ttl: float, *, evictable: bool = False) -> None:
         key = self.prefix + key
         evictables = self.prefix + "evictable:v1"
         lifetime = _milliseconds(ttl)
-        self._send("SET", key, _bytes(value), "PX", lifetime)
+        self._send("SET", key, value, "PX", lifetime)
         if not evictable:
             self._send("ZREM", evictables, key)
             return
@@ -123,7 +113,7 @@ class RedisStore(PickledAsNew, Store):
         self._send("DEL", self.prefix + key)
 
     def add(self, key: str, value: str, ttl: float) -> bool:
-        return bool(self._send("SET", self.prefix + key, _bytes(value), "PX", _milliseconds(ttl), "NX"))
+        return bool(self._send("SET", self.prefix + key, value, "PX", _milliseconds(ttl), "NX"))
 
     def increment(self, key: str, amount: int, ttl: float, limit: int | None = None) -> int | None:
         most = "" if limit is None else limit
@@ -140,7 +130,7 @@ class RedisStore(PickledAsNew, Store):
     def __repr__(self) -> str:
         return f"RedisStore({self.url!r})"
 
-    def _send(self, *command: str | bytes | int) -> Any:
+    def _send(self, *command: str | int) -> Any:
         self._outage.check()
         try:
             reply = self._client().execute_command(*command)
@@ -150,17 +140,10 @@ class RedisStore(PickledAsNew, Store):
         else:
             self._outage.end()
             return reply
-        raise self._refusal(kind, why) if issubclass(kind, self._refused) else self._outage.begin(why)
-
-    def _refusal(self, kind: type, why: str) -> StoreError:
-        """Redis answered with an error. That is no outage, since a full or read-only server still serves reads."""
         if kind.__name__ == "MovedError":
             why += " It is a node of a cluster: pass cluster=True."
-        since_logged = self.clock() - self._refusals_logged.get(kind, -math.inf)
-        if not 0 <= since_logged < _LOG_EVERY:
-            self._refusals_logged[kind] = self.clock()
-            logger.warning("%s While Redis refuses, caches are bypassed and budgets deny.", why)
-        return StoreError(why)
+        # An error that Redis answers with is no outage, since a full or read-only server still serves reads.
+        raise self._outage.report(why) if issubclass(kind, self._refused) else self._outage.begin(why)
 
 
 def _split_off_password(url: str) -> tuple[str, str | None]:
@@ -179,10 +162,6 @@ def _split_off_password(url: str) -> tuple[str, str | None]:
     if harmless := [(name, value) for name, value in options if not is_key(name, value)]:
         shown += f"?{urlencode(harmless)}"
     return shown, dict(options).get("password") or unquote(parts.password or "") or None
-
-
-def _bytes(value: str) -> bytes:
-    return value.encode(errors="surrogatepass")
 
 
 def _milliseconds(seconds: float) -> int:

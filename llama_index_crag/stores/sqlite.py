@@ -29,8 +29,7 @@ class SQLiteStore(PickledAsNew, Store):
 
     Args:
         path: The file, which is made with its folder at first use, for its owner alone. It must be on a local disk.
-        max_entries: The most cached results to keep. The one written longest ago is dropped first. Budgets and breakers
-            do not count, and are never dropped early.
+        max_entries: The most cached results to keep; the oldest goes first. Budgets and breakers do not count.
         timeout: The seconds for which a call waits for another worker's write.
         clock: A function that gives the time in seconds since the epoch, for tests.
     """
@@ -55,7 +54,6 @@ class SQLiteStore(PickledAsNew, Store):
         self._connection: sqlite3.Connection | None = None
         # A connection carried across a fork corrupts SQLite's record of its file locks.
         self._lock = ForkLock(self._disconnect)
-        self._failures = 0
 
     @property
     def address(self) -> object:
@@ -104,26 +102,19 @@ class SQLiteStore(PickledAsNew, Store):
 
     @contextmanager
     def _transaction(self, kind: str = "IMMEDIATE") -> Iterator[sqlite3.Connection]:
-        failures = self._failures
-        self._outage.check()
-        try:
-            with self._lock:
-                if self._failures != failures:
-                    raise StoreError(f"{self!r} failed while this call waited its turn.")
-                try:
-                    db = self._connection or self._connect()
-                    with db:
-                        db.execute(f"BEGIN {kind}")
-                        yield db
-                except (sqlite3.Error, OSError):
-                    self._failures += 1
-                    self._disconnect()
-                    raise
-        except (sqlite3.Error, OSError) as error:
-            raise self._outage.begin(f"{self!r} cannot be used ({describe_error(error)}).") from None
-        except ValueError:
-            raise StoreError(f"An entry of {self!r} is not of the kind that was asked for.") from None
-        self._outage.end()
+        with self._lock:
+            self._outage.check()  # Under the lock, so that those who queued behind a failure fail at once.
+            try:
+                db = self._connection or self._connect()
+                with db:
+                    db.execute(f"BEGIN {kind}")
+                    yield db
+            except (sqlite3.Error, OSError) as error:
+                self._disconnect()
+                raise self._outage.begin(f"{self!r} cannot be used ({describe_error(error)}).") from None
+            except ValueError:
+                raise StoreError(f"An entry of {self!r} is not of the kind that was asked for.") from None
+            self._outage.end()
 
     def _connect(self) -> sqlite3.Connection:
         self.path.parent.mkdir(parents=True, exist_ok=True)
