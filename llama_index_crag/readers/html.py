@@ -3,7 +3,6 @@
 import re
 import warnings
 from collections.abc import Iterator
-from itertools import takewhile
 from typing import Any
 
 from bs4 import BeautifulSoup, Tag, UnusualUsageWarning
@@ -11,8 +10,7 @@ from bs4.element import NavigableString
 from markdownify import MarkdownConverter
 
 from llama_index_crag.readers.content import Content, check_length
-from llama_index_crag.readers.superscripts import lowered, raised, spell_out
-from llama_index_crag.readers.symbol_fonts import as_drawn
+from llama_index_crag.readers.signs import as_drawn, lowered, raised, spell_out
 from llama_index_crag.readers.tables import EMPTY, Cell, format_table
 from llama_index_crag.text.formats import UnreadableError, decode, tidy
 
@@ -29,7 +27,6 @@ _BLOCKS = frozenset(
     | {"center", "nav", "hr", "dialog"}
 )
 _BOXES = frozenset({"span", "a", "label", "button", "time", "data", "textarea"})
-_NAV = re.compile(r"<nav[\s>]", re.IGNORECASE)
 _NOTE_CLASS = re.compile(r"note|\bfn|\bref", re.IGNORECASE)
 _ROMAN = {"m": 1000, "cm": 900, "d": 500, "cd": 400, "c": 100, "xc": 90, "l": 50, "xl": 40, "x": 10, "ix": 9, "v": 5}
 _ROMAN |= {"iv": 4, "i": 1}
@@ -55,7 +52,11 @@ def parse_html(html: str) -> BeautifulSoup:
         raise UnreadableError(f"it is over the limit of {MAX_TAGS:,} tags (split it)")
     with warnings.catch_warnings(action="ignore", category=UnusualUsageWarning):
         page = BeautifulSoup(html, "lxml")
-    _free_content_from_menus(page, is_one_open=len(_NAV.findall(html)) > html.lower().count("</nav"))
+    # A menu that was left open holds the rest of the page, which must not be dropped with it.
+    is_one_open = html.lower().count("<nav") > html.lower().count("</nav")
+    for menu in page("nav"):
+        if is_one_open or menu.find(["main", "article", "h1"]):
+            menu.name = "div"
     return page
 
 
@@ -65,18 +66,6 @@ def markdown_of(page: BeautifulSoup) -> str:
     check_length(sum(map(len, page.stripped_strings)))
     text = spell_out(tidy(_Converter().convert_soup(page)))
     return re.sub(r"\n{3,}", "\n\n", "\n".join(line.rstrip() for line in text.split("\n"))).strip()
-
-
-def _free_content_from_menus(page: BeautifulSoup, is_one_open: bool) -> None:
-    """A `<nav>` that was left open holds the rest of the page, and must not be dropped with it."""
-    seen: set[int] = set()
-    signs = {"main", "article", "h1"}
-    if is_one_open:
-        signs |= {"h2", "h3", "p", "table", "pre"}
-    for content in (tag for tag in page.find_all(True) if tag.name in signs):
-        for parent in takewhile(lambda parent: id(parent) not in seen, content.parents):
-            seen.add(id(parent))
-            parent.name = "div" if parent.name == "nav" else parent.name
 
 
 def _keep_what_is_shown(page: BeautifulSoup) -> None:
@@ -91,7 +80,7 @@ def _keep_what_is_shown(page: BeautifulSoup) -> None:
             tag.clear()  # Taking the tag itself out would cost a search among its siblings.
             tag.name = tag.name if tag.name in ("td", "th") else "template"
         elif depth == _MAX_DEPTH:  # The converter recurses.
-            _flatten(tag)
+            tag.string = tag.get_text(" ")
         else:
             if tag.name in _BLOCKS:
                 tag.name = "div"
@@ -125,18 +114,6 @@ def _is_unseen(tag: Tag) -> bool:
         return False
     is_hidden = tag.get("hidden") not in (None, "until-found") or _HIDING_STYLE.search(str(tag.get("style", "")))
     return tag.name in _UNSEEN or bool(is_hidden)
-
-
-def _flatten(tag: Tag) -> None:
-    texts = []
-    pending = list(reversed(tag.contents))
-    while pending:
-        node = pending.pop()
-        if not isinstance(node, Tag):
-            texts.append(node.get_text())
-        elif not _is_unseen(node):
-            pending += reversed(node.contents)
-    tag.string = " ".join(texts)
 
 
 def _number_items(ordered: Tag, items: list[Tag]) -> None:

@@ -15,7 +15,7 @@ from llama_index_crag.readers.content import Content, check_length
 from llama_index_crag.readers.html import list_label
 from llama_index_crag.readers.office_package import END_OF_SLIDE, Package, end_slide
 from llama_index_crag.readers.plain import opening_title
-from llama_index_crag.readers.superscripts import spell_out
+from llama_index_crag.readers.signs import spell_out
 from llama_index_crag.readers.tables import EMPTY, Cell, format_sheet, format_table
 from llama_index_crag.text.formats import UnreadableError, tidy
 

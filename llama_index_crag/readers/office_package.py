@@ -15,8 +15,7 @@ from openpyxl.styles.numbers import is_date_format
 from openpyxl.utils.datetime import from_excel
 
 from llama_index_crag.readers.content import MAX_BYTES
-from llama_index_crag.readers.superscripts import lowered, raised
-from llama_index_crag.readers.symbol_fonts import as_drawn
+from llama_index_crag.readers.signs import as_drawn, lowered, raised
 from llama_index_crag.text.formats import UnreadableError
 
 END_OF_SLIDE = "\ufdd4"

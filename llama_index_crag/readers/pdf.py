@@ -10,8 +10,7 @@ from pypdf import PageObject, PdfReader
 from pypdf.errors import FileNotDecryptedError
 
 from llama_index_crag.readers.content import Content, check_length
-from llama_index_crag.readers.superscripts import lowered, raised, spell_out
-from llama_index_crag.readers.symbol_fonts import as_drawn
+from llama_index_crag.readers.signs import as_drawn, lowered, raised, spell_out
 from llama_index_crag.text.formats import UnreadableError, tidy
 
 _LIGATURES = str.maketrans({"ﬀ": "ff", "ﬁ": "fi", "ﬂ": "fl", "ﬃ": "ffi", "ﬄ": "ffl", "ﬆ": "st"})

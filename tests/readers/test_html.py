@@ -68,7 +68,7 @@ def text_of(html):
         ("<div>In <span>20</span><span>25</span> it was £4<b>0</b></div>", "In 2025 it was £40"),
         ("<pre><span>0x</span><span>1F</span></pre>", "```\n0x1F\n```"),
         ("Show<select><option>10<option selected>20<option>50</select>rows", "Show 10, 20 (selected), 50 rows"),
-        ("<div><nav>Home</div><p>Rent is 900.", "Rent is 900."),
+        ("<div><nav>Home</div><p>Rent is 900.", "Home\n\nRent is 900."),
         ("<nav hidden>Home</nav><nav><main>Rent is 900.", "Rent is 900."),
         ("<nav><a>Home</a><h2>Rent</h2><p>It is 900.", "Home\n\n## Rent\n\nIt is 900."),
         ("<nav><h2>Menu</h2><p>Home</nav><p>Rent is 900.", "Rent is 900."),
