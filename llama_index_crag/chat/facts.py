@@ -19,8 +19,8 @@ from llama_index_crag.runtime.scope import current_tenant
 from llama_index_crag.stores.base import Clock, Store, digest, use_store
 from llama_index_crag.stores.memory import MemoryStore
 from llama_index_crag.strips import Passage, Refiner, score_by_overlap
-from llama_index_crag.strips.passage import Kind, lay_out, split_into_strips
-from llama_index_crag.text.words import Span, content_words
+from llama_index_crag.strips.passage import Kind, strips_touched
+from llama_index_crag.text.words import content_words
 from llama_index_crag.verdict import Verdict
 
 FORMAT = 1
@@ -37,8 +37,7 @@ class State(StrEnum):
 
     Attributes:
         VERIFIED: It is a strip of a passage of your own that was current and graded Correct.
-        UNVERIFIED: It is other evidence, such as a web page, a fact that has expired, or a sentence of an answer that
-            `check_answer` found unsupported.
+        UNVERIFIED: It is other evidence, such as a web page, an expired fact, or an answer's unsupported sentence.
         CONFLICTED: Another of your documents contradicts it.
     """
 
@@ -111,27 +110,21 @@ def _topic_of(graded: Graded, question: str) -> tuple[str, ...]:
 
 def _strips_to_keep(run: Run, graded: Graded) -> Iterator[str]:
     """Evidence comes in whole blocks, and a difference in what merely stands nearby is no conflict to report."""
-    text = graded.text
-    passage = Passage(text, title_of(graded.node), verdict=Verdict.AMBIGUOUS)
+    passage = Passage(graded.text, title_of(graded.node), verdict=Verdict.AMBIGUOUS)
     [bearing] = Refiner(unit="sentence").choose([passage], partial(score_by_overlap, run.asked))
-    headings = _find_headings(text)
-    for start, end in _strips_given(run, graded):
-        bears = any(first < end and start < last for first, last in bearing.spans)
-        if bears and end - start <= LONGEST and (start, end) not in headings:
-            yield text[start:end]
+    given = run.evidence.spans_of(graded)
+    for at in sorted(strips_touched(passage, bearing.spans)):
+        start, end = passage.strips[at]
+        was_given = any(first <= start and end <= last for first, last in given)
+        if was_given and end - start <= LONGEST and not _is_only_a_heading(passage, at):
+            yield passage.body(at)
 
 
-def _find_headings(text: str) -> set[Span]:
-    """Marked headings and the title, unless they give a value. Other short lines ("Contains sesame") may be facts."""
-    headings = [(strip.start, strip.end) for strip in lay_out(text) if strip.kind is Kind.HEADING]
-    spans = [(start, end) for start, end in headings if start == 0 or text[start] == "#" or text[end - 1] in "=-"]
-    claims = {span: claim_of(text[slice(*span)]) for span in spans}
-    return {span for span, claim in claims.items() if not (claim.values or claim.negated)}
-
-
-def _strips_given(run: Run, graded: Graded) -> list[Span]:
-    spans = run.evidence.spans_of(graded)
-    return [(start + a, start + b) for start, end in spans for a, b in split_into_strips(graded.text[start:end])]
+def _is_only_a_heading(passage: Passage, at: int) -> bool:
+    """A marked heading or the title, unless it gives a value. Other short lines ("Contains sesame") may be facts."""
+    body = passage.body(at)
+    is_heading = passage.layout[at].kind is Kind.HEADING and (at == 0 or body[0] == "#" or body[-1] in "=-")
+    return is_heading and not (claim_of(body).values or claim_of(body).negated)
 
 
 @checked
@@ -139,13 +132,11 @@ def _strips_given(run: Run, graded: Graded) -> list[Span]:
 class FactKeeper:
     """Where conversations keep their facts, and for how long. One keeper may serve any number of conversations.
 
-    A turn waits at most 2 seconds for each read or write of the store. If the store fails, the turn is answered
-    without the kept facts, and they are not lost.
+    If the store fails, or takes over 2 seconds, the turn is answered without the kept facts.
 
     Args:
         store: Any `Store`, such as `SQLiteStore(path)`. By default the facts are kept in this process.
-        ttl: A fact becomes unverified this many seconds after evidence last held it. It is verified again when a
-            later turn's evidence holds it.
+        ttl: A fact becomes unverified this many seconds after evidence last held it.
         max_facts: How many facts a conversation keeps. The oldest go first.
         forget_after: A conversation's facts are deleted this many seconds after the last turn that saved them.
         clock: Gives the time in seconds since the epoch.

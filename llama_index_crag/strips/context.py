@@ -6,10 +6,10 @@ kept or left out whole. In doubt two strips share a block, since a needless join
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise, permutations
+from typing import NamedTuple
 
 from llama_index_crag.strips.passage import COLONS, PLAIN_HEADING, RULER, STEP_NUMBER, Kind, Passage, strips_touched
 from llama_index_crag.text.words import LONGEST_SENTENCE, STOP_WORDS
@@ -164,8 +164,6 @@ _QUOTED_MAIL = re.compile(
     r"^>.*\n>|:\s*\n>|^-++ ?(?:original|forwarded) message|^[>* ]*+from:.{1,200}\n[>* ]*+(?:sent|date|to|subject):",
     re.IGNORECASE | re.MULTILINE,
 )
-# Taken for an opening fence, a closing one is followed by a blank line, by nothing, or by an opening one.
-_MISREAD_FENCE = re.compile(r"(```|~~~)[ \t\r]*+(?:\Z|\n(?:[ \t\r]*+\n|(?!.*\1\Z)))", re.DOTALL)
 _GOES_ON = re.compile(r"[a-z>}\])$\\@]|//")
 """How a paragraph starts that carries on the one above: a formula, its "where", a quotation, a line of code."""
 _ENDS_SENTENCE = re.compile(r"[.!。！।][\"'”’)\]*_]{0,3}\Z")
@@ -178,7 +176,7 @@ def blocks_of(passage: Passage) -> list[range]:
     count = len(passage.strips)
     if not count:
         return []
-    if _QUOTED_MAIL.search(passage.text) or _starts_inside_fence(passage):
+    if _QUOTED_MAIL.search(passage.text):
         return [range(count)]
     starts = [i for i in range(count) if not i or not _joins_previous(passage, i)]
     return [run for first, stop in pairwise([*starts, count]) for run in _cut_if_long(passage, range(first, stop))]
@@ -193,12 +191,6 @@ def is_data(text: str) -> bool:
         return False
     commonest = (Counter(line.count(mark) for line in lines).most_common(1)[0] for mark in ",;\t")
     return any(marks and rows > 0.8 * len(lines) for marks, rows in commonest)
-
-
-def _starts_inside_fence(passage: Passage) -> bool:
-    """Its code is then taken for prose and its prose for code, so no cut is safe."""
-    code = (passage.body(i) for i, strip in enumerate(passage.layout) if strip.kind is Kind.CODE)
-    return bool(_MISREAD_FENCE.match(next((body for body in code if body.startswith(("```", "~~~"))), "")))
 
 
 def _joins_previous(passage: Passage, at: int) -> bool:
@@ -276,108 +268,83 @@ _SEAM = 100
 """Characters at a node's end or start that may be a page's footer or header."""
 _OVERLAP = range(15, 4000)
 """Characters by which chunks may overlap."""
-_LONGEST_RECORD = 2000
-_KEY = re.compile(r"""(?:^|[,;|{.])\s{0,8}["']?(\w[\w ()/%-]{0,40}?)["']? ?[:=]""", re.MULTILINE)
 
 
-@dataclass(eq=False)
-class _Block:
+class _Block(NamedTuple):
+    """`at` is the index of its passage. `structure` is ITEM for a list, ROW for a table, CODE, or None for prose."""
+
     at: int
-    """The index of its passage."""
-    passage: Passage
     strips: range
-
-    @property
-    def start(self) -> int:
-        return self.passage.extent(self.strips)[0]
-
-    @property
-    def end(self) -> int:
-        return self.passage.extent(self.strips)[1]
-
-    @cached_property
-    def text(self) -> str:
-        return self.passage.text[self.start : self.end]
-
-    @cached_property
-    def structure(self) -> Kind | None:
-        """ITEM for a list, ROW for a table or other data, CODE for code, and None for prose."""
-        kinds = {self.passage.layout[i].kind for i in self.strips}
-        if Kind.ROW in kinds or is_data(self.text):
-            return Kind.ROW
-        if kinds & {Kind.ITEM, Kind.PROCEDURE} or any(STEP_NUMBER.match(self.passage.body(i)) for i in self.strips):
-            return Kind.ITEM
-        return Kind.CODE if Kind.CODE in kinds else None
-
-    @cached_property
-    def shape(self) -> Hashable:
-        """What the parts of one table share: its header, or in a node of one row its keys or its count of cells."""
-        rows = [i for i in self.strips if self.passage.layout[i].kind is Kind.ROW]
-        if len(rows) > 1:
-            return self.passage.body(rows[0])
-        if len(self.strips) < len(self.passage.strips) or len(self.text) > _LONGEST_RECORD:
-            return None
-        if len(keys := _KEY.findall(self.text)) > 1:
-            return tuple(keys[:2])
-        marks = [mark for mark in "|\t;," if mark in self.text]
-        is_row = marks and "\n" not in self.text and not self.text.endswith((".", "!", "?"))
-        return (marks[0], self.text.count(marks[0])) if is_row else None
+    start: int
+    end: int
+    structure: Kind | None
+    header: str
 
 
 def continuations(passages: Sequence[Passage], chosen: Mapping[int, Collection[int]]) -> dict[int, set[int]]:
     """By passage, the further strips that carry on from the `chosen` ones, or lead up to them."""
-    by_passage = [[_Block(at, passages[at], strips) for strips in blocks_of(passages[at])] for at in chosen]
+    by_passage = [[_read_block(passages[at], at, strips) for strips in blocks_of(passages[at])] for at in chosen]
     blocks = [block for own in by_passage for block in own]
     links: defaultdict[_Block, list[_Block]] = defaultdict(list)
     for above, below in permutations(filter(None, by_passage), 2):
-        for end, start in _seams(above, below):
+        for end, start in _seams(passages, above, below):
             links[end].append(start)
             links[start].append(end)
-    alike: defaultdict[Hashable, list[_Block]] = defaultdict(list)
+    tables: defaultdict[str, list[_Block]] = defaultdict(list)
     for block in blocks:
-        if block.shape:
-            alike[block.shape].append(block)
+        if block.header:
+            tables[block.header].append(block)
 
     waiting = [block for block in blocks if block.strips[0] in chosen[block.at]]
     kept = set(waiting)
     found: dict[int, set[int]] = {}
     while waiting:
         block = waiting.pop()
-        for other in (*links[block], *alike.pop(block.shape, ())):
-            if other not in kept:
-                kept.add(other)
-                waiting.append(other)
-                found.setdefault(other.at, set()).update(other.strips)
+        for other in {*links[block], *tables.pop(block.header, ())} - kept:
+            kept.add(other)
+            waiting.append(other)
+            found.setdefault(other.at, set()).update(other.strips)
     return found
 
 
-def _seams(above: Sequence[_Block], below: Sequence[_Block]) -> Iterator[tuple[_Block, _Block]]:
+def _read_block(passage: Passage, at: int, strips: range) -> _Block:
+    start, end = passage.extent(strips)
+    kinds = {passage.layout[i].kind for i in strips}
+    rows = [passage.body(i) for i in strips if passage.layout[i].kind is Kind.ROW]
+    structure = Kind.CODE if Kind.CODE in kinds else None
+    if rows or is_data(passage.text[start:end]):
+        structure = Kind.ROW
+    elif kinds & {Kind.ITEM, Kind.PROCEDURE} or any(STEP_NUMBER.match(passage.body(i)) for i in strips):
+        structure = Kind.ITEM
+    return _Block(at, strips, start=start, end=end, structure=structure, header=rows[0] if len(rows) > 1 else "")
+
+
+def _seams(passages: Sequence[Passage], above: list[_Block], below: list[_Block]) -> Iterator[tuple[_Block, _Block]]:
     """Each block at the end of one passage, with the block of another that may carry on from it."""
-    upper, lower = above[0].passage, below[0].passage
+    upper, lower = passages[above[0].at], passages[below[0].at]
     if lower.follows(upper):
         yield above[-1], below[0]
     if upper.is_from_another_document(lower):
         return
     end = next((b for b in reversed(above[-3:]) if b.structure and len(upper.text) - b.end < _SEAM), above[-1])
-    last_words = end.text[-_SEAM:].rpartition("\n")[2]
+    last_words = upper.text[end.start : end.end][-_SEAM:].rpartition("\n")[2]
     may_overlap = end.structure and len(last_words) >= _OVERLAP.start
     place = lower.text.find(last_words, 0, _OVERLAP.stop) if may_overlap else -1
     if place >= 0:
         yield end, next(block for block in below if block.end > place)
     start = next((block for block in below[:3] if block.structure and block.start < _SEAM), None)
-    if start and _carries_on(end, start):
+    if start and _carries_on(upper, end, lower, start):
         yield end, start
 
 
-def _carries_on(end: _Block, start: _Block) -> bool:
+def _carries_on(upper: Passage, end: _Block, lower: Passage, start: _Block) -> bool:
     """Whether the list or table with which a passage starts belongs to the block with which another ends."""
-    upper, lower = end.passage, start.passage
     opening = lower.body(0)
     is_announced = opening.startswith("#") or opening.endswith(COLONS)
     if is_announced and "continue" not in opening.lower() and opening not in upper.text[: _OVERLAP.stop]:
         return False
     if end.structure is None:  # A caption or a lead-in, cut off from what it announces.
-        is_caption = (len(upper.strips) == 1 and start.structure is Kind.ROW) or end.text.endswith(COLONS)
+        is_caption = (len(upper.strips) == 1 and start.structure is Kind.ROW) or upper.text[end.end - 1] in COLONS
         return is_caption and lower.layout[0].kind is not Kind.SENTENCE
     has_own_header = any(RULER.fullmatch(lower.body(i)) for i in start.strips[1:3])
     return end.structure is start.structure and not has_own_header

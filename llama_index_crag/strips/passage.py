@@ -47,8 +47,7 @@ class Strip(NamedTuple):
 class Passage:
     """A node's text together with its grade, as `Refiner` and `Grader.score_strips` get it.
 
-    The text is cut into *strips*: sentences, table rows, bullet items, headings, `Key: value` lines, and whole
-    procedures or blocks of code. A *span* is a pair of `[start, end)` character offsets in the text.
+    A *span* is a pair of `[start, end)` character offsets in the text.
 
     Attributes:
         text: The node's whole text.
@@ -114,12 +113,9 @@ class Kept:
     """What a `Refiner` keeps of one passage.
 
     Attributes:
-        spans: The `[start, end)` character offsets of the kept text. They are sorted and do not overlap. No spans mean
-            that the passage is dropped, and `((0, len(text)),)` that it is kept whole.
-        scores: A score for each of the passage's strips, by which `Refiner.fit` decides what to drop. It is empty if
-            the strips were not scored.
-        surroundings: The indices of the strips that are kept only because they stand near better ones. `Refiner.fit`
-            drops them first.
+        spans: The sorted `[start, end)` character offsets of the kept text. A dropped passage has none.
+        scores: A score for each of the passage's strips, if they were scored. `Refiner.fit` drops the lowest.
+        surroundings: The indices of the strips that only stand near better ones. `Refiner.fit` drops them first.
     """
 
     spans: tuple[Span, ...] = ()
@@ -142,17 +138,7 @@ def merge_spans(text: str, spans: Iterable[Span]) -> tuple[Span, ...]:
 
 
 def recompose(text: str, spans: Iterable[Span]) -> str:
-    """Return the text of the spans, verbatim and in its original order, with `GAP` wherever text was left out.
-
-    Leaving out only white space or invisible characters adds no mark. No spans give an empty string.
-
-    Args:
-        text: The original text.
-        spans: `[start, end)` character offsets in it. They may overlap, and be in any order.
-
-    Raises:
-        ValueError: If a span does not lie in the text.
-    """
+    """Return the text of the `[start, end)` spans, verbatim and in order, with `GAP` wherever text was left out."""
     parts: list[str] = []
     at = 0
     for start, end in merge_spans(text, spans):
@@ -248,7 +234,6 @@ def _remembered_layout(text: str) -> tuple[Strip, ...]:
 
 
 def lay_out(text: str) -> list[Strip]:
-    """As `split_into_strips`, with the part that each strip plays."""
     lines = list(_read_lines(text))
     strips: list[Strip] = []
     at = 0

@@ -55,17 +55,14 @@ _Scorer = Callable[[Sequence[Passage]], list[list[float]]]
 class Refiner:
     """How graded passages are trimmed before the generator gets them.
 
-    What is kept is verbatim and in its original order, and `[…]` marks each place where text was left out. A kept
-    strip brings what it would be misread without, such as its heading, a table's header or the exception that follows
-    it. Those rules read English. An ungraded passage stays whole, and so do the passages of a broad request.
+    What is kept is verbatim and in order, with `[…]` at each cut. A kept strip brings what it would be misread
+    without, such as its heading or a table's header.
 
     Args:
         trim: Whether to trim. False keeps every passage whole.
-        max_tokens: The most tokens that the text of all passages may have together, the `[…]` marks included. They are
-            counted by LlamaIndex's global tokenizer. This applies even with `trim=False`. None sets no maximum.
+        max_tokens: The most tokens in all passages together, by LlamaIndex's tokenizer, even with `trim=False`.
         unit: `"section"` drops only what is surely irrelevant. `"block"` keeps only the best paragraphs, lists and
-            tables with the text around them, and `"sentence"` only the best strips. Each passes on less text than the
-            one before, and loses a part of the answer more often. Search results are trimmed by block at least.
+            tables, and `"sentence"` only the best strips. Search results are trimmed by block at least.
 
     Examples:
         >>> from llama_index_crag import Verdict
@@ -89,11 +86,9 @@ class Refiner:
 
         Args:
             passages: The graded passages of one retrieval or search.
-            score: A function that takes passages and returns a list of strip scores for each, as `score_by_overlap`
-                does. It is called at most once, with the passages whose grades did not choose or score their strips.
-            lightly: Whether to keep passages whole, and drop only Incorrect ones that mention no subject. This is how a
-                broad request is trimmed.
-            subjects: What the broad request is about. It is used only with `lightly`.
+            score: Gives a list of strip scores for each passage, as `score_by_overlap` does.
+            lightly: Whether to drop only whole Incorrect passages that mention no subject, as for a broad request.
+            subjects: What the broad request is about.
         """
         kept = [Kept(((0, len(p.text)),)) if p.text.strip() else Kept() for p in passages]
         graded = [i for i, p in enumerate(passages) if p.verdict is not None and kept[i].spans]
@@ -110,25 +105,18 @@ class Refiner:
             for i in graded
         }
         around: Mapping[int, set[int]] = {}
-        in_doubt = _strips_in_doubt(passages, worth, chosen) if self.unit == "section" else {}
         if self.unit != "sentence":
+            in_doubt = _strips_in_doubt(passages, worth, chosen) if self.unit == "section" else {}
             chosen, around = _as_blocks(passages, chosen, in_doubt)
         for i in graded:
             needs = needs_of(passages[i]) if chosen[i] or around.get(i) else []
             core = with_needs(chosen[i], needs)
             extra = with_needs(around.get(i, ()), needs, core)
             kept[i] = Kept(spans_of(passages[i], core | extra), tuple(worth[i]), surroundings=frozenset(extra))
-        return kept if self.unit == "section" else _without_hollow(passages, kept)
+        return kept
 
     def fit(self, passages: Sequence[Passage], kept: Sequence[Kept]) -> list[Kept]:
-        """Return `kept` without its least valuable strips, so that the recomposed texts have at most `max_tokens`.
-
-        The best strip is kept alone if need be, and cut at a word. If even that finds no room, nothing is kept.
-
-        Args:
-            passages: The passages that were given to `choose`.
-            kept: What `choose` returned for them.
-        """
+        """Return what `choose` kept of these passages, less the least valuable strips beyond `max_tokens`."""
         if len(passages) != len(kept):
             raise ValueError(f"fit needs one Kept for each passage; got {len(kept)} for {len(passages)}.")
         return list(kept) if self.max_tokens is None else _fit_budget(passages, kept, self.max_tokens)
@@ -138,10 +126,6 @@ def score_by_overlap(question: str, passages: Sequence[Passage]) -> list[list[fl
     """Score each strip of each passage from 0 to 1, by the words that it shares with the question.
 
     This needs no model, and is the default of `Grader.score_strips`. A strip that scores 0.5 or more is kept.
-
-    Args:
-        question: The user's question.
-        passages: The passages to score. The result has one list for each, with one score for each of its strips.
     """
     asked = frozenset(content_words(question))
     return [_score_overlap(asked, passage) for passage in passages]
@@ -187,16 +171,12 @@ def _is_picked(passage: Passage) -> bool:
 
 def _off_subject(passages: Sequence[Passage], graded: Sequence[int], best: int, subjects: Sequence[str]) -> set[int]:
     """The Incorrect passages, but for the best, that mention no subject and continue no other's list or table."""
-    wanted = {word for subject in subjects for word in content_words(subject)}
-    dropped = {i for i in graded if i != best and _is_beside_the_point(passages[i], wanted)}
+    wanted = set(content_words(" ".join(subjects)))
+    doubted = [i for i in graded if i != best and passages[i].verdict is Verdict.INCORRECT and not passages[i].picks]
+    words = {i: content_words(f"{passages[i].title}\n{passages[i].text}") for i in doubted}
+    dropped = {i for i in doubted if wanted and wanted.isdisjoint(words[i])}
     staying = {i: range(0 if i in dropped else len(passages[i].strips)) for i in graded}
     return dropped - continuations(passages, staying).keys()
-
-
-def _is_beside_the_point(passage: Passage, wanted: set[str]) -> bool:
-    if passage.verdict is not Verdict.INCORRECT or passage.picks or not wanted:
-        return False
-    return wanted.isdisjoint(content_words(f"{passage.title}\n{passage.text}"))
 
 
 def _gather_scores(passages: Mapping[int, Passage], score: _Scorer) -> dict[int, list[float]]:
@@ -297,17 +277,6 @@ def _as_blocks(
     for at, strips in continuations(passages, around).items():
         around[at] |= strips
     return whole, around
-
-
-def _without_hollow(passages: Sequence[Passage], kept: Sequence[Kept]) -> list[Kept]:
-    """Drop each passage of which only headings and rulers are left, unless it is Correct or no other remains."""
-
-    def is_hollow(passage: Passage, spans: Sequence[Span]) -> bool:
-        is_doubted = passage.verdict in (Verdict.AMBIGUOUS, Verdict.INCORRECT)
-        return is_doubted and all(map(passage.is_furniture, strips_touched(passage, spans)))
-
-    solid = [Kept() if is_hollow(p, k.spans) else k for p, k in zip(passages, kept, strict=True)]
-    return solid if any(k.spans for k in solid) else list(kept)
 
 
 def _score_overlap(asked: frozenset[str], passage: Passage) -> list[float]:

@@ -85,7 +85,7 @@ def _read_text(text: str, day_first: bool | None) -> Dated | None:
 def _parse(text: str, day_first: bool = False) -> Dated:
     """Parse with two sets of defaults. The parts in which the results differ are those that the text leaves out."""
     defaults = datetime(2000, 1, 1, 0), datetime(2004, 12, 31, 23)
-    first, last = (parser.parse(text, _PIVOT, default=d, dayfirst=day_first, tzinfos=_zone) for d in defaults)
+    first, last = (parser.parse(text, default=d, dayfirst=day_first, tzinfos=_zone) for d in defaults)
     is_one_day = first.date() == last.date()
     if first.year != last.year or f"{first.year:04}"[2 if is_one_day else 0 :] not in text:
         raise ValueError("The text gives no year.")
@@ -95,16 +95,6 @@ def _parse(text: str, day_first: bool = False) -> Dated:
         return _period(first, last, first.date().isoformat())
     shape = "YYYY-MM" if first.month == last.month else "YYYY"
     return _period(first, last, first.isoformat()[: len(shape)])
-
-
-class _FixedPivot(parser.parserinfo):
-    """Reads "69" as 1969 and "68" as 2068. dateutil's own pivot moves with the clock."""
-
-    def convertyear(self, year: int, century_specified: bool = False) -> int:
-        return year if century_specified or year > 99 else year + (1900 if year >= 69 else 2000)
-
-
-_PIVOT = _FixedPivot()
 
 
 def _zone(name: str | None, offset: int | None) -> timezone:

@@ -62,10 +62,6 @@ def test_day_first_changes_no_date_with_one_reading(day_first):
     assert shown == ["2024-03-25", "2024-03-25", "2024-03-04"]
 
 
-def test_a_year_of_two_digits_does_not_depend_on_the_clock():
-    assert [read_date(f"3 Mar {year}").shown for year in (68, 69)] == ["2068-03-03", "1969-03-03"]
-
-
 def test_what_is_no_date():
     words = ["", "soon", "March", "March 3", "12:30", "2024-13-01", "31/02/2024", "v1.2.3", "1" * 10**6, "0000-00-00"]
     words += ["99", "1.2.3", "March 99", "2024-03-03 12:00 +2500"]
