@@ -28,7 +28,7 @@ from llama_index_crag.correction.shadow import Shadow, ShadowedQuery, correct_in
 from llama_index_crag.correction.spans import describe_batch
 from llama_index_crag.graders import CascadeGrader, Grader, LLMGrader, LocalGrader
 from llama_index_crag.graders.base import Pair
-from llama_index_crag.monitoring.monitor import Monitoring, Observer, Reporter
+from llama_index_crag.monitoring.monitor import Monitor, Monitoring, Reporter
 from llama_index_crag.runtime.calls import AWAITING, BLOCKING, Calls, run_blocking
 from llama_index_crag.runtime.llm_caller import LLMCaller
 from llama_index_crag.runtime.options import SecondsOrZero, checked, parameter_names, reject_unknown
@@ -142,7 +142,7 @@ class CorrectivePostprocessor(BaseNodePostprocessor):
         return self._parts.limits
 
     @property
-    def monitor(self) -> Observer:
+    def monitor(self) -> Monitor:
         """The monitor in use. If none was given, it is a `Monitor` without sinks."""
         return self._reporter.monitor
 

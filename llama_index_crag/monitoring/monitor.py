@@ -167,7 +167,6 @@ class Metrics:
                 self._budget.set(hop["budget_left"], source)
 
 
-Observer = Monitor
 Monitoring = Monitor | str | os.PathLike[str] | Sink | None
 
 
