@@ -21,13 +21,13 @@ if TYPE_CHECKING:
     from llama_index_crag.answer.gap import GAP_RULE as GAP_RULE
     from llama_index_crag.answer.refusal import DEFAULT_REFUSAL as DEFAULT_REFUSAL
     from llama_index_crag.correction.freshness import Freshness as Freshness
-    from llama_index_crag.correction.limits import Limits as Limits
     from llama_index_crag.correction.notes import correction_of as correction_of
     from llama_index_crag.correction.notes import corrections_of as corrections_of
     from llama_index_crag.correction.policy import Policy as Policy
     from llama_index_crag.correction.privacy import Privacy as Privacy
     from llama_index_crag.correction.record import AnswerOutcome as AnswerOutcome
     from llama_index_crag.correction.record import Correction as Correction
+    from llama_index_crag.correction.run import Limits as Limits
     from llama_index_crag.correction.shadow import Shadow as Shadow
     from llama_index_crag.engine import CorrectiveQueryEngine as CorrectiveQueryEngine
     from llama_index_crag.errors import CragError as CragError
@@ -53,7 +53,7 @@ _HOMES = {
     "DEFAULT_REFUSAL": "answer.refusal",
     "Freshness": "correction.freshness",
     "GAP_RULE": "answer.gap",
-    "Limits": "correction.limits",
+    "Limits": "correction.run",
     "NoCorrectionError": "errors",
     "Policy": "correction.policy",
     "Privacy": "correction.privacy",

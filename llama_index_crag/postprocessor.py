@@ -17,13 +17,12 @@ from pydantic import PositiveInt, SkipValidation
 from llama_index_crag.correction.batch import correct_batch
 from llama_index_crag.correction.decline import decline
 from llama_index_crag.correction.freshness import Freshness
-from llama_index_crag.correction.limits import Limits
 from llama_index_crag.correction.loop import correct
 from llama_index_crag.correction.notes import DEFAULT_NOTICE, SMALL_TALK_NOTICE, notice_node, write_record
 from llama_index_crag.correction.policy import Policy
 from llama_index_crag.correction.privacy import Privacy
 from llama_index_crag.correction.record import Correction
-from llama_index_crag.correction.run import Parts, Reader, Run
+from llama_index_crag.correction.run import Limits, Parts, Reader, Run
 from llama_index_crag.correction.shadow import Shadow, ShadowedQuery, correct_in_shadow, flush_background
 from llama_index_crag.correction.spans import describe_batch
 from llama_index_crag.graders import CascadeGrader, Grader, LLMGrader, LocalGrader

@@ -17,6 +17,10 @@ _MARKS = re.compile(
 )
 _INLINE_STEP = re.compile(r"(?<=[:.;,] )\(?\d{1,2}[.)](?= \w)|\(\d\)")
 _HEADING = re.compile(r"#.*|[\s*-]{0,8}\*\*[^*]{1,60}\*\*|[^:]{1,40}:")
+_YES = re.compile(r"\W{0,4}(?:yes|correct|indeed|true|that(?:.s| is) (?:right|correct))\b", re.IGNORECASE)
+_BOUND = re.compile(
+    r"\b(?:than|over|under|above|below|least|most|within|before|after|by|since|up to|between|exceeds?)\b", re.IGNORECASE
+)
 _ITEM = re.compile(r"\s{0,8}(?:[-*•]|\d{1,2}[.)])\s")
 _SEPARATOR = re.compile(r",? (?:and|or) |[,;] ")
 _OPENS = re.compile(r"""(?:^|[:.!?|(“"\u2013\u2014]|\s-)[\s*_#>`'"“]*$""")
@@ -28,10 +32,15 @@ _SHORTEST_ROOT = 4
 
 
 def find_term_faults(question: str, sentences: Sequence[str], evidence: Sequence[str]) -> list[bool]:
-    """For each sentence, whether it has an unknown number, date or name."""
+    """For each sentence, whether it has an unknown number, date or name, or says yes to one that is only asked."""
     known = _KnownTerms([question, *evidence])
+    says_yes = [bool(_YES.match(sentence)) for sentence in sentences]
+    is_unconfirmed = any(says_yes) and _assumes(question, _KnownTerms(evidence))
     items = sum(bool(_ITEM.match(sentence)) for sentence in sentences)
-    return [_has_unknown_term(without_marks(sentence), known, items) for sentence in sentences]
+    return [
+        (is_yes and is_unconfirmed) or _has_unknown_term(without_marks(sentence), known, items)
+        for sentence, is_yes in zip(sentences, says_yes, strict=True)
+    ]
 
 
 def without_marks(sentence: str) -> str:
@@ -141,3 +150,11 @@ def _is_common(word: str) -> bool:
     tokens = get_tokenizer()
     forms = {word, word.removesuffix("s")}
     return word.endswith(("ly", "ing", "ed")) or any(len(tokens(f" {form}")) <= len(tokens(" the")) for form in forms)
+
+
+def _assumes(question: str, stated: _KnownTerms) -> bool:
+    """Whether the question holds a number or date that the evidence lacks, other than a bound to compare with."""
+    terms = _terms_of(question)
+    lacking = [number.start for number in terms.numbers if not number.idiom and not stated.has_number(number)]
+    lacking += [date.start for date in terms.dates if not stated.has_date(date)]
+    return any(not _BOUND.search(question[max(0, at - 24) : at]) for at in lacking)

@@ -6,6 +6,7 @@ interrupted run left half stored is seen to be incomplete.
 
 import hashlib
 import os
+import sqlite3
 import uuid
 import warnings
 from collections import defaultdict
@@ -113,8 +114,11 @@ def _embedded_client(collection: str, notify: Callable[[str], None]) -> Iterator
             client = QdrantClient(path=str(path))
         except Exception as error:  # Damage shows as an error from JSON, SQLite, pickle or Pydantic.
             raise CorpusError(f"Cannot open the index ({error}). To have it built again, delete {path}") from error
-        with closing(client):
-            yield client
+        try:
+            with closing(client):
+                yield client
+        except sqlite3.OperationalError as error:
+            raise CorpusError(f"Cannot write the index at {path} ({error}). Free some disk space.") from error
 
 
 @contextmanager

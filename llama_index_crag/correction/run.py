@@ -1,4 +1,4 @@
-"""One request: the parts that serve it, and what is learnt while it runs.
+"""One request: the parts that serve it, its limits, and what is learnt while it runs.
 
 A step of the algorithm reads the `Run` and returns a value, which the loop keeps. By itself it adds only to the run's
 log of searches, warnings, times and costs. `Run.record()` gives the `Correction`.
@@ -14,9 +14,9 @@ from uuid import uuid4
 
 from llama_index.core.callbacks import CallbackManager
 from llama_index.core.schema import NodeWithScore
+from pydantic import PositiveInt
 
 from llama_index_crag.correction.freshness import Freshness
-from llama_index_crag.correction.limits import Limits
 from llama_index_crag.correction.policy import Policy
 from llama_index_crag.correction.privacy import Privacy
 from llama_index_crag.correction.record import (
@@ -39,6 +39,7 @@ from llama_index_crag.graders.base import DOUBTED, OFF_TOPIC, PARTLY_UNREAD, SEE
 from llama_index_crag.runtime.calls import Calls, Work
 from llama_index_crag.runtime.llm_caller import LLMCaller
 from llama_index_crag.runtime.nodes import file_name_of, is_media, origin_of, title_of
+from llama_index_crag.runtime.options import Seconds, checked
 from llama_index_crag.runtime.scope import Ledger, Spending, counting, current_tenant, deadline, within_deadline
 from llama_index_crag.runtime.secrets import describe_error
 from llama_index_crag.runtime.tracing import Description, Tracer, span_name
@@ -54,6 +55,47 @@ from llama_index_crag.verdict import Thresholds, Verdict
 P = ParamSpec("P")
 T = TypeVar("T")
 UNKNOWN_CONFIDENCE = 0.5
+
+
+@checked
+@dataclass(frozen=True)
+class Limits:
+    """Bounds on the time that one correction may take, and on the size of its input.
+
+    Args:
+        deadline: Seconds for the whole correction, after which it returns the best that it has. Retrieval and
+            generation are not included, and a search after a gap gets this time again. A query that the local models
+            cannot grade in time gets a rough grade or none, which `Correction.load` shows. A sync call that is
+            abandoned runs on in the background, and may still be billed. By default there is no deadline.
+        max_question: The most characters that a question may have. A longer one raises ValueError at once.
+        max_node: The most characters that a node may have. A longer one counts as "could not grade". If it also has
+            over 100,000 characters, only its most promising parts are passed on.
+        max_nodes: The most nodes of one retrieval or search that are graded. The rest count as "could not grade".
+    """
+
+    deadline: Seconds | None = None
+    max_question: PositiveInt = 20_000
+    max_node: PositiveInt = 100_000
+    max_nodes: PositiveInt = 200
+
+    def check_question(self, question: str) -> None:
+        if not isinstance(question, str):
+            raise TypeError(f"The question must be a str, not {type(question).__name__}.")
+        if not question.strip():
+            raise ValueError("The question is blank, so there is nothing to retrieve or grade.")
+        if len(question) > self.max_question:
+            raise ValueError(
+                f"The question has {len(question):,} characters, past Limits(max_question={self.max_question}). "
+                "Shorten it, or raise the limit."
+            )
+
+    def excess(self, place: int, text: str) -> str:
+        """Why the node at this place is not graded, or ""."""
+        if place >= self.max_nodes:
+            return f"there are more nodes than Limits(max_nodes={self.max_nodes})"
+        if len(text) > self.max_node:
+            return f"the node has more characters than Limits(max_node={self.max_node})"
+        return ""
 
 
 @dataclass(frozen=True)

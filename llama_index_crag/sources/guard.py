@@ -1,12 +1,15 @@
 """A timeout, retries, a cache, a breaker and a budget around a source."""
 
+import asyncio
 import json
 import logging
+import os
 import random
 import time
 from abc import abstractmethod
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
@@ -37,6 +40,7 @@ from llama_index_crag.stores.base import Clock, ForkLock, Store, StoreError, dig
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+_under_way: dict[tuple[int, int, str], Future[None]] = {}
 _SLACK = 0.01
 """Seconds. A source's own timer may fire just before ours."""
 _GRACE = 0.015
@@ -212,17 +216,47 @@ class _GuardedSearch:
         ttl = self.source.default_cache_ttl if self.guard.cache_ttl is None else self.guard.cache_ttl
         audience = self.source.shared or [current_tenant()]
         key = f"search:v1:{digest(self.whose, audience, self.query)}"
-        with suppress(StoreError):
-            entry = await self._use_store(partial(self.store.get, key)) if ttl else None
-            if (cached := read_cached_results(entry)) is not None:
-                spend(Spending(cached=True))
-                return cached
         try:
-            found = await self._pass_breaker()
+            if not ttl:
+                return await self._pass_breaker()
+            async with self._turn_to_search(key):
+                return await self._recall_or_search(key, ttl)
         except BlockedError as error:
             spend(Spending(blocked=error.by))
             raise
-        if ttl and (entry := write_cached_results(found)):
+
+    @asynccontextmanager
+    async def _turn_to_search(self, key: str) -> AsyncIterator[None]:
+        """Identical searches take turns, so that all but the first find their results in the cache."""
+        # A forked child has no thread that would end its parent's searches, hence the process id.
+        place = os.getpid(), id(self.private), key
+        own: Future[None] = Future()
+        own.set_running_or_notify_cancel()  # So a waiter that is cancelled cannot cancel it for the rest.
+        while (earlier := _under_way.setdefault(place, own)) is not own:
+            await self._wait_for(earlier)
+        try:
+            yield
+        finally:
+            del _under_way[place]
+            own.set_result(None)
+
+    async def _wait_for(self, earlier: Future[None]) -> None:
+        left = max(self._left(), 0)
+        try:
+            await self.calls.either(
+                lambda: earlier.result(left), lambda: asyncio.wait_for(asyncio.wrap_future(earlier), left)
+            )
+        except TimeoutError:
+            raise self._timeout_error() from None
+
+    async def _recall_or_search(self, key: str, ttl: float) -> list[NodeWithScore]:
+        with suppress(StoreError):
+            cached = read_cached_results(await self._use_store(partial(self.store.get, key)))
+            if cached is not None:
+                spend(Spending(cached=True))
+                return cached
+        found = await self._pass_breaker()
+        if entry := write_cached_results(found):
             with suppress(StoreError):
                 await self._use_store(partial(self.store.set, key, entry, ttl, evictable=True))
         return found

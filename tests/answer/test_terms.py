@@ -39,11 +39,12 @@ def test_other_wordings_pass_and_other_facts_fail(evidence, true, false):
     assert fails(false, evidence)
 
 
-def test_the_question_gives_terms():
+def test_the_question_gives_terms_but_a_yes_cannot_confirm_them():
     evidence = "A portion has 420 calories."
     assert not fails("For Okafor's 6 guests, each has 420.", evidence, "Calories for Okafor's 6 guests?")
+    assert fails("Yes, it does.", evidence, "Does it have 500 calories?")
     assert not fails("No, it has 420, not 500.", evidence, "Does it have 500 calories?")
-    assert not fails("Yes, it has 420.", evidence, "We are 6. Are the calories known?")
+    assert not fails("Yes, it has 420.", evidence, "Does it have fewer than 500 calories?")
 
 
 @given(st.lists(st.sampled_from([*"0159 .,-/:\nM", "May ", "Okafor", "five ", "million", "th", "pm", "é", "٣"])))

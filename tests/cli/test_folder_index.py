@@ -1,7 +1,6 @@
 import hashlib
 import json
 import shutil
-import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -150,7 +149,7 @@ def test_an_index_is_private_and_outlives_a_full_disk(folder):
     [path] = (path for path in store.index_dir().iterdir() if path.is_dir())
     assert path.stat().st_mode & 0o777 == 0o700
     (folder / "a.txt").write_text("Dahl is not vegan.")
-    with pytest.raises((sqlite3.OperationalError, store.CorpusError)), files_limited_to(0):
+    with pytest.raises(store.CorpusError, match="Free some disk space"), files_limited_to(0):
         run(folder)
     (folder / "a.txt").write_text("Dahl is vegan.")
     assert run(folder)[1] == 0

@@ -2,6 +2,7 @@ import asyncio
 import gc
 import pickle
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from pathlib import Path
 
@@ -198,6 +199,45 @@ def test_budgets(search):
         assert search(source, "2")["blocked"] == "budget"
         clock.now += 86_400
         assert "error" not in search(source, "2")
+
+
+def test_twenty_searches_make_one_request(call):
+    source, start = Scripted(0.5), threading.Barrier(20)
+
+    def search(_):
+        start.wait()
+        return call(source, "search", "q")[0]
+
+    with ThreadPoolExecutor(20) as pool:
+        found = list(pool.map(search, range(20)))
+    assert source.queries == ["q"]
+    assert len({id(n.metadata["tags"]) for n in found}) == 20
+
+
+def test_cancelling_the_leader_or_a_waiter_spares_the_rest():
+    source = Scripted(60, 0.01)
+
+    async def run():
+        tasks = [asyncio.create_task(source.asearch("q")) for _ in range(20)]
+        await asyncio.sleep(0)
+        tasks[1].cancel()
+        tasks[0].cancel()
+        return await asyncio.gather(*tasks[2:])
+
+    assert [found[0].text for found in asyncio.run(run())] == ["q"] * 18
+    assert len(source.queries) == 2
+
+
+def test_each_caller_keeps_its_own_deadline():
+    async def hurried(source):
+        with deadline(0.05):
+            return await source.asearch("q")
+
+    async def run(*searches):
+        return [type(result) is list for result in await asyncio.gather(*searches, return_exceptions=True)]
+
+    one, two = Scripted(0.3), Scripted(0.3)
+    assert asyncio.run(run(hurried(one), one.asearch("q"), two.asearch("q"), hurried(two))) == [0, 1, 1, 0]
 
 
 @pytest.mark.parametrize(("guard", "made"), [(None, 2), (Guard(attempts=1), 2), (Guard(cache_ttl=60), 1)])

@@ -139,6 +139,7 @@ class LocalGrader(Grader):
     def warmup(self) -> None:
         """Download, convert and load the models now, so that no query waits for that. Raises `ModelError`."""
         load_models(*self.models, retry=True)
+        _load(self.cross_encoder, self.embedder, self.judge)
 
     def grade(self, question: str, nodes: Sequence[NodeWithScore]) -> list[Grade]:
         """Return one `Grade` for each node. The first call loads the models, or raises `ModelError`."""
