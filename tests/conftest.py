@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import os
 
 import pytest
@@ -9,6 +10,11 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """What has been imported stays, and a `gc.collect()` that searched it all would take most of a second."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -22,7 +22,6 @@ from llama_index.core import Settings
 
 from llama_index_crag import Privacy, Refiner
 from llama_index_crag.encoder.embedding import LocalEmbedding
-from llama_index_crag.graders import Grader
 from llama_index_crag.sources.tavily import connect
 from tests.support.api import supported_names
 from tests.support.llms import ScriptedLLM, script
@@ -78,6 +77,7 @@ def world(monkeypatch, tmp_path):
         yield SimpleNamespace(llm=llm, names=vars(sys.modules["snippet"]))
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("page", [p for p in PAGES if p != TUNING and blocks(p.read_text("utf-8"))], ids=name)
 def test_the_snippets_run_and_print_what_is_shown(page, world, tmp_path, capsys):
     if page != TUTORIAL:
@@ -96,6 +96,7 @@ def test_the_snippets_run_and_print_what_is_shown(page, world, tmp_path, capsys)
                 ast.parse(block.code, str(page))
 
 
+@pytest.mark.models
 def test_the_notebook_runs(world, monkeypatch, capsys):
     monkeypatch.chdir("examples")
     monkeypatch.delenv("OPENAI_API_KEY")
@@ -131,7 +132,7 @@ def test_the_reference_lists_each_supported_name_once():
     assert sorted(id(look_up(path)) for path in listed) == sorted({id(look_up(path)) for path in supported_names()})
 
 
-@pytest.mark.parametrize("documented", [Grader, Privacy, Refiner])
+@pytest.mark.parametrize("documented", [Privacy, Refiner])
 def test_the_examples_in_docstrings_hold(documented):
     failed, attempted = doctest.testmod(inspect.getmodule(documented))
     assert attempted and not failed

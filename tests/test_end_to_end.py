@@ -48,6 +48,7 @@ def openai():
         yield server
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("streaming", [False, True])
 def test_all_three_verdicts(mode, index, openai, streaming):
     with FakeTavily(WEB) as tavily:
@@ -69,6 +70,7 @@ def test_all_three_verdicts(mode, index, openai, streaming):
     assert [n.metadata.get("url") for n in response.source_nodes[-2:]] == [None, "https://example.org/sonata"]
 
 
+@pytest.mark.models
 def test_after_an_outage_of_the_fallback_the_generator_refuses_in_one_call(mode, index, openai):
     openai.reply = "[NONE: lemon tart calories]\nThe sheets have no lemon tart."
     with FakeTavily(tavily_error(401)) as tavily:
@@ -79,6 +81,7 @@ def test_after_an_outage_of_the_fallback_the_generator_refuses_in_one_call(mode,
     assert [hop.outcome for hop in correction.hops] == ["failed"]
 
 
+@pytest.mark.models
 @pytest.mark.parametrize(("question", "calls"), [(COVERED, 0), (OFF_TOPIC, 0), (ABSENT, 1), (NEAR_MISS, 1)])
 def test_grading_costs_at_most_one_llm_call_and_none_on_a_clear_case(mode, index, openai, question, calls):
     engine = CorrectiveQueryEngine.from_index(index, grader_llm=openai.llm(), llm=openai.llm(), similarity_top_k=3)
@@ -90,6 +93,7 @@ def corrected(question):
     return CorrectivePostprocessor().correct(question, [node(text, title=title) for title, text in SHEETS.items()])
 
 
+@pytest.mark.models
 @pytest.mark.parametrize(
     ("question", "whole"),
     [
@@ -110,6 +114,7 @@ def test_broad_requests_are_neither_refused_nor_gutted(question, whole):
     assert all(SHEETS[title] in kept for title in whole)
 
 
+@pytest.mark.models
 @pytest.mark.parametrize(
     "question", ["Tell me about the lemon tart", "list all the board members", "Compare Python with Rust"]
 )

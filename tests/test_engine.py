@@ -60,6 +60,7 @@ def engine_of(*texts, llm=None, grader=None, fallback=None, **options):
     return CorrectiveQueryEngine.from_index(index_of(*texts), corrector, llm=llm or ScriptedLLM("Yes."), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streaming", [False, True])
 @pytest.mark.parametrize("response_mode", list(ResponseMode))
 def test_every_response_mode_matches_the_stock_engine(mode, response_mode, streaming):
@@ -303,6 +304,7 @@ def test_a_blank_question_is_named(call, question):
         call(engine_of(GOOD), "query", question)
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("streaming", [False, True])
 def test_warnings_from_after_the_correction_are_logged_once(mode, streaming, caplog):
     ask(mode, engine_of(GOOD, llm=ScriptedLLM(" " if streaming else ""), streaming=streaming), QUESTION)

@@ -9,6 +9,8 @@ import pytest
 from tests.support.api import supported_names
 from tests.support.servers import FakeOpenAI
 
+pytestmark = pytest.mark.models
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 

@@ -27,6 +27,7 @@ def app(environ, start_response):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [["--worker-class", "sync"], ["--threads", "4"]], ids=["sync", "threads"])
 def test_preloaded_workers_grade_and_exit_cleanly(tmp_path, workers):
     (tmp_path / "shop.py").write_text(APP)

@@ -46,6 +46,7 @@ def echoing(request):
     return f'{{"grades": [{{"id": "P1", "reason": "{OPENAI}", "score": {int("Found" in request.prompt)}}}]}}'
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("llm_fails", [False, True])
 @pytest.mark.parametrize("search_fails", [False, True])
 def test_no_key_is_in_anything_that_we_produce(call, caplog, traced, llm_fails, search_fails):

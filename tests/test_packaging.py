@@ -36,10 +36,12 @@ def wheel(dist):
         yield archive
 
 
+@pytest.mark.slow
 def test_both_pass_twine(dist):
     assert python("-m", "twine", "check", "--strict", *dist.iterdir()).count("PASSED") == 2
 
 
+@pytest.mark.slow
 def test_the_wheel_has_the_whole_package_and_claims_no_namespace(wheel):
     files = (path for path in (ROOT / "llama_index_crag").rglob("*") if path.is_file())
     package = {path.relative_to(ROOT).as_posix() for path in files if "__pycache__" not in path.parts}
@@ -47,6 +49,7 @@ def test_the_wheel_has_the_whole_package_and_claims_no_namespace(wheel):
     assert {name for name in wheel.namelist() if ".dist-info/" not in name} == package | portion
 
 
+@pytest.mark.slow
 def test_the_description_has_no_link_that_needs_the_repository(wheel):
     [name] = (name for name in wheel.namelist() if name.endswith("/METADATA"))
     description = message_from_bytes(wheel.read(name)).get_payload()
@@ -54,6 +57,7 @@ def test_the_description_has_no_link_that_needs_the_repository(wheel):
     assert links(description) == []
 
 
+@pytest.mark.slow
 def test_the_namespace_works_from_the_wheel_beside_core(wheel, tmp_path):
     wheel.extractall(tmp_path)
     code = (

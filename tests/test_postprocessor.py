@@ -102,6 +102,7 @@ def test_from_dict_does_not_silently_lose_the_parts():
     assert CorrectivePostprocessor.from_dict(data, grader=WordGrader()).notice == "None."
 
 
+@pytest.mark.slow
 def test_importing_and_constructing_loads_no_runtime_and_writes_nothing(tmp_path):
     code = (
         "import sys; from llama_index_crag import *; CorrectivePostprocessor();"

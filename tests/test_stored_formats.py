@@ -205,6 +205,7 @@ def assert_is_applied(calibration, stored):
     assert vars(calibration.grader.cuts) == stored["cuts"] and vars(calibration.grader.curve) == stored["curve"]
 
 
+@pytest.mark.models
 @pytest.mark.parametrize(
     ("path", "build"), [(sample(name), build) for name, build in LOCAL_CALIBRATIONS.items()], ids=LOCAL_CALIBRATIONS
 )
@@ -331,6 +332,7 @@ def test_a_chunk_of_a_folder_index(path, tmp_path, monkeypatch):
     assert holds({"text": found.text, "metadata": found.metadata}, stored_in(path))
 
 
+@pytest.mark.models
 @opens("2026-12/service")
 def test_the_example_service_finds_its_documents_log_and_budget_and_finishes_its_journal(path, tmp_path):
     from examples.service.assembly import open_agents

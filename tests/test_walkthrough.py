@@ -8,6 +8,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
+import pytest
 from llama_index.core import Document, MockEmbedding, VectorStoreIndex
 from llama_index.core.llms import MockLLM
 
@@ -27,6 +28,7 @@ def commands():
     return [shlex.split(line) for script in scripts for line in script.splitlines()]
 
 
+@pytest.mark.models
 def test_the_whole_way(capsys, monkeypatch, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)

@@ -13,6 +13,8 @@ from tests.support.nodes import nodes
 from tests.support.parts import FixedRetriever, WordGrader
 from tests.support.responses import ask
 
+pytestmark = pytest.mark.models
+
 QUESTION = "Does the dahl contain sesame?"
 SHEET = (
     "# Lentil dahl\n\nThe dahl contains sesame and mustard. It keeps in the fridge for three days. "

@@ -102,6 +102,7 @@ PIECES = ["[NONE: a]", "[PARTIAL: a [1] b]", "[NONE]", "[none]", "[none: a]", "N
 PIECES += ["<think>", "</think>", "Yes.", "[1]", "é", "**", "`", "[", "]", ":", " ", "\n", "\r\n"]
 
 
+@pytest.mark.slow
 @settings(max_examples=1000)
 @given(st.lists(st.sampled_from(PIECES), max_size=7).map("".join), st.lists(st.integers(0, 60)), st.booleans())
 @example("[NONE]\r\nYes.", [7], True)
@@ -149,6 +150,7 @@ class App:
         return [node.text for node in self.response.source_nodes]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reply", "shown", "outcome"),
     [
@@ -300,6 +302,7 @@ def test_the_deeper_look_can_be_turned_off(mode, streaming):
     assert (app.ask(mode), app.correction.looks) == ((SOME, AnswerOutcome.PARTIAL, 1), ())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reply", [PARTIAL, NONE])
 @pytest.mark.parametrize(("found", "calls"), [(None, 2), ("Our vans are red.", 2), (ON_THE_WEB, 3)])
 def test_two_calls_at_most_or_three_if_a_fallback_finds_something(mode, streaming, reply, found, calls):
@@ -316,6 +319,7 @@ def test_no_fallback_gets_the_lines_query(mode, streaming):
     assert "K7" not in str(app.records)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("later", [NONE, "[PARTIAL: nuts]", DEFAULT_REFUSAL, "", ConnectionError(), ValueError()])
 @pytest.mark.parametrize("options", [{}, {"refusal": "No idea."}, {"response_mode": "tree_summarize"}])
 def test_a_partial_answer_outlasts_a_later_refusal_or_failure(mode, streaming, later, options):
@@ -328,6 +332,7 @@ def test_a_partial_second_answer_outlasts_a_third_that_refuses(mode, streaming):
     assert (app.ask(mode), app.sources) == ((SOME, AnswerOutcome.PARTIAL, 3), [NEAR_MISS, DEEPER])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("system_prompt", [None, "Be brief."])
 @pytest.mark.parametrize(
     ("replies", "shown", "outcome", "sources"),

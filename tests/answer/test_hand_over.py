@@ -44,6 +44,7 @@ def test_the_generators_refusal_is_handed_over(mode, streaming, reply):
     assert (handed.id, [original.text for original in handed.originals]) == (correction.id, [GOOD])
 
 
+@pytest.mark.models
 def test_the_checks_refusal_is_handed_over_with_its_sentences(mode):
     answer, correction, [handed], _ = asked(mode, FALSE, check_answer=CheckAnswer("refuse"))
     assert (answer, correction.action, handed.unsupported) == (HOLDING, "hand_over", (FALSE,))
@@ -57,6 +58,7 @@ def test_a_failed_hand_over_is_tried_once_and_promises_nothing(mode, streaming, 
     assert "hand-over failed" in correction.warnings[-1]
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("streaming", [False, True])
 @pytest.mark.parametrize(
     ("reply", "options"),

@@ -52,6 +52,7 @@ def test_a_completion_model_gets_the_rule_before_the_stock_prompt(mode, response
     assert sorted(llm.prompts) == sorted(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("response_mode", MODES)
 def test_a_chat_model_gets_the_rule_at_the_end_of_the_stock_system_message(mode, response_mode):
     def messages(build):

@@ -135,6 +135,7 @@ def test_results_that_cannot_be_graded_are_passed_on(mode):
     assert (app.ask(mode), app.costs, app.correction.hops[0].outcome) == (ANSWER, (2, 1), "ungraded")
 
 
+@pytest.mark.slow
 def test_the_query_is_redacted_and_the_search_has_a_deadline(mode, streaming):
     queries = []
 

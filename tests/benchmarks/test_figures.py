@@ -52,6 +52,7 @@ def test_the_cascade_counts_only_unsure_cases_as_asked(script):
     }
 
 
+@pytest.mark.models
 @not_on_core_0_12("asks OpenAI for a tool call, and the benchmark's server replies only to a JSON schema")
 def test_both_llm_clients_can_read_the_loopback_server(script):
     rows = script("speed").race_llms([case(True, "Heat the soup for four minutes.")], delay=0)
@@ -75,6 +76,7 @@ def test_the_stand_in_refuses_by_the_label_and_the_kept_evidence(script):
     assert {(row["calls a question"], row["answerable"], row["covered"]) for row in rows} == {("0.75", 50, 25)}
 
 
+@pytest.mark.models
 def test_final_answers_are_replayed_and_judged_blind(script, tmp_path):
     bench, replay = script("final_answers"), script("replay")
     text = "Heat the soup for four minutes."
@@ -99,6 +101,7 @@ def test_final_answers_are_replayed_and_judged_blind(script, tmp_path):
     assert [figures[name] for name in ("better", "worse", "calls", "in part")] == [100, 0, "1.00", 100]
 
 
+@pytest.mark.models
 def test_a_page_that_is_followed_is_counted(script, tmp_path):
     bench, recording = script("web_answers"), script("replay").Recording(tmp_path)
     scene = case(

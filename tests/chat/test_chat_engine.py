@@ -94,6 +94,7 @@ def test_a_given_history_replaces_the_memory_and_reset_forgets(talk):
     assert say.chat.chat_history == say.chat.facts == []
 
 
+@pytest.mark.models
 def test_only_correct_evidence_verifies_and_a_wrong_claim_is_owned(talk):
     say = talk(answer=TEN, check=True)
     say(ASK, leaflet="Acme makes anvils.")
@@ -312,6 +313,7 @@ def test_a_new_question_that_is_taken_for_a_rewording_needs_evidence_of_its_own(
     assert [hop.source for hop in correction_of(response).hops] == ["index"]
 
 
+@pytest.mark.models
 def test_a_reworded_answer_is_checked_against_the_evidence_and_not_the_last_answer(talk):
     say = talk(llm=rewording(), answer=TEN, check=True)
     say(ASK, report=FIVE)

@@ -40,6 +40,7 @@ def test_what_is_plainly_a_contradiction(old, new, expected):
     assert any(pair.plain for pair in pairs) is expected
 
 
+@pytest.mark.models
 @pytest.mark.parametrize(
     ("old", "new", "by_rule", "with_judge"),
     [
@@ -60,6 +61,7 @@ def test_the_judge_sees_one_subject_in_other_words(old, new, by_rule, with_judge
     assert any(pair.plain for pair in read_clashes(judge_within(LocalGrader()), pairs)) is with_judge
 
 
+@pytest.mark.models
 def test_a_pair_that_the_judge_finds_to_agree_goes_to_no_llm():
     texts = "The cable is 5m long.", "The cable is 5 metres long."
     pairs = find_clashes(*([Fact(text, text, 0, 1, State.VERIFIED)] for text in texts), [])

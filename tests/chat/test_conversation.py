@@ -53,6 +53,7 @@ MEMORIES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", MEMORIES.values(), ids=MEMORIES)
 def test_with_any_memory_the_prompt_is_the_stock_one_with_our_rules(call, memory):
     ours, stock = ScriptedLLM("Noted."), ScriptedLLM("Noted.")
@@ -64,6 +65,7 @@ def test_with_any_memory_the_prompt_is_the_stock_one_with_our_rules(call, memory
     assert ours.prompts[-1].replace(f"\n\n{CONVERSATION_RULE}\n\n{GAP_RULE}", "") == stock.prompts[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shadow", [True, Shadow(sample=0)])
 @pytest.mark.parametrize(
     "options",
@@ -137,6 +139,7 @@ def test_a_yes_to_an_offer_is_no_small_talk(call):
     assert correction_of(call(chat_of(reading_as(QUESTION)), "chat", "ok thanks", history)).question == QUESTION
 
 
+@pytest.mark.models
 def test_the_answer_check_accepts_what_the_user_said_earlier(call):
     chat = chat_of(reading_as(QUESTION, "You joined 7 months ago. You ate 99 pies."), check_answer=True)
     history = [ChatMessage("I joined 7 months ago."), ChatMessage("You ate 99 pies.", role="assistant")]

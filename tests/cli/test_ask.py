@@ -13,6 +13,8 @@ from llama_index_crag.sources import FunctionSource
 from llama_index_crag.verdict import Thresholds
 from tests.support.servers import FakeOpenAI, FakeTavily, FakeWiki, Raw, result, tavily_error
 
+pytestmark = pytest.mark.models
+
 COVERED = "How long can the lentil dahl be frozen for?"
 ABSENT = "How many calories are in a slice of lemon tart?"
 

@@ -24,6 +24,7 @@ def cases(tmp_path, monkeypatch):
     return path
 
 
+@pytest.mark.models
 def test_a_calibration_is_saved_and_used_by_ask(crag, cases, tmp_path):
     out, page = tmp_path / "c.json", tmp_path / "c.html"
     run = crag("calibrate", cases, "--max-false-correct", "0.5", "--out", out, "--out-html", page, "--json")
@@ -45,6 +46,7 @@ def test_a_calibration_is_saved_and_used_by_ask(crag, cases, tmp_path):
     assert "do not hold for LexicalGrader" in other.err
 
 
+@pytest.mark.models
 def test_a_calibration_records_where_its_cases_were(crag, tmp_path, monkeypatch):
     monkeypatch.setattr("llama_index_crag.tuning.trials.cache_dir", lambda: tmp_path)
     options = ("--folder", "meals", "--grader", "lexical", "--out", tmp_path / "c.json", "--json")
@@ -52,6 +54,7 @@ def test_a_calibration_records_where_its_cases_were(crag, tmp_path, monkeypatch)
     assert (Path(origin["file"]), Path(origin["folder"])) == (Path.cwd() / "meal-cases.csv", Path.cwd() / "meals")
 
 
+@pytest.mark.models
 def test_a_chat_says_once_that_its_calibration_has_lapsed(crag, tmp_path, monkeypatch):
     lapsed = shutil.copy(Path(__file__).parents[1] / "samples/2026-12/calibration-small.json", tmp_path)
     monkeypatch.setattr("sys.stdin", io.StringIO(f"{QUESTION}\n" * 2))
@@ -67,6 +70,7 @@ def test_another_file_is_never_overwritten(crag, cases):
     assert cases.read_text() == before
 
 
+@pytest.mark.slow
 def test_too_few_cases_save_nothing(crag, cases, tmp_path):
     run = crag("calibrate", cases, "--max-discarded", "0.1", "--grader", "lexical", "--out", tmp_path / "c.json")
     assert run.status == 1

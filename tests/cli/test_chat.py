@@ -1,7 +1,11 @@
 import io
 import sys
 
+import pytest
+
 from tests.support.servers import FakeOpenAI, Raw
+
+pytestmark = pytest.mark.models
 
 
 def test_a_piped_conversation_without_an_llm(crag, monkeypatch, tmp_path):

@@ -19,6 +19,8 @@ from tests.support.disks import files_limited_to
 from tests.support.qdrant_cloud import FakeQdrantCloud, throttled
 from tests.support.servers import Raw, _Fake
 
+pytestmark = pytest.mark.models
+
 
 class Counting(LocalEmbedding):
     """The real embedder, which counts its texts and can be interrupted."""

@@ -9,6 +9,8 @@ from llama_index_crag.cli.tune import load_cases
 from llama_index_crag.tuning import read_cases
 from tests.support.servers import FakeOpenAI
 
+pytestmark = pytest.mark.models
+
 
 def writer(request):
     prompt = request.prompt

@@ -83,6 +83,7 @@ def test_the_log_itself_is_not_overwritten(crag, tmp_path, monkeypatch):
     assert (crag("label", log, "--out", log).status, log.read_bytes()) == (1, before)
 
 
+@pytest.mark.slow
 def test_a_terminal_needs_no_enter_and_a_kill_loses_nothing(tmp_path):
     pty = pytest.importorskip("pty")
     termios = pytest.importorskip("termios")

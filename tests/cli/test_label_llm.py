@@ -63,6 +63,7 @@ def label(crag, server, tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_shadow_mode_one_command_and_calibrate_tune_the_grader(crag, label, server):
     shadow("log.jsonl", range(10, 80))
     run = label()
@@ -118,6 +119,7 @@ def test_nothing_is_paid_twice(label):
     assert sorted(first.asked + rest.asked) == [*range(9)] and len(rest.cases) == 18
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "reply", ["I cannot say.", "", '{"grades": [{"id": "P1", "score": 0}]}', Raw(400, {"error": {"message": "No"}})]
 )
@@ -161,6 +163,7 @@ def test_misuse_names_its_remedy(crag, label, tmp_path):
         assert "Another crag command is writing" in label().err
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
 def test_an_interrupt_keeps_the_replies_under_way(label, server, name):

@@ -23,6 +23,7 @@ def test_a_shadow_answer_is_shown_and_its_refusal_logged(tmp_path):
     assert [(r["question"], r["refused"]) for r in read_log(tmp_path / "log")] == [(QUESTION, True)]
 
 
+@pytest.mark.models
 def test_shadow_mode_says_what_would_have_happened(crag):
     run = crag("ask", "meals", "Who won the 1998 World Cup?", "--shadow")
     assert "would be refused" in run.err
@@ -54,6 +55,7 @@ def test_a_torn_log_is_still_a_log(tmp_path, content):
     assert list(read_log(path))[-1]["id"]
 
 
+@pytest.mark.models
 def test_without_an_llm_neither_command_logs_an_answer(crag, tmp_path, monkeypatch):
     options = ("--grader", "lexical", "--log", tmp_path / "log", "--log-text")
     monkeypatch.setattr(sys, "stdin", io.StringIO(QUESTION))

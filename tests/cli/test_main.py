@@ -9,6 +9,7 @@ from llama_index_crag.cli.arguments import SOURCES
 from llama_index_crag.runtime.options import cache_dir
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)])
 def test_help_imports_nothing_heavy(command):
     arguments = [sys.executable, "-X", "importtime", "-m", "llama_index_crag", *command, "--help"]
@@ -34,6 +35,7 @@ def test_a_missing_extra_is_named(crag, monkeypatch, module):
     assert 'pip install "llama-index-crag[cli]"' in run.err
 
 
+@pytest.mark.models
 def test_download_says_where_the_models_are(crag):
     run = crag("download")
     assert (run.status, run.out) == (0, f"The models are ready in {cache_dir()}\n")

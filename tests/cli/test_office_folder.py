@@ -6,6 +6,7 @@ import pytest
 SAMPLES = Path(__file__).parents[1] / "readers" / "samples"
 
 
+@pytest.mark.models
 @pytest.mark.parametrize(
     ("question", "answer", "source"),
     [

@@ -39,6 +39,7 @@ def test_only_what_matters_is_quoted(question, evidence, expected):
     assert [int(node.node_id) for node in nodes_to_quote(correction)] == expected
 
 
+@pytest.mark.models
 def test_a_small_folder_is_not_quoted_whole(crag, tmp_path):
     (folder := tmp_path / "notes").mkdir()
     notes = {"budget": "The marketing budget is 1.25 million euros.", "parking": "Parking costs 12 euros a day."}

@@ -66,6 +66,7 @@ def test_empty_files_and_an_earlier_report_are_replaced(crag, tmp_path):
         assert all(question in path.read_text(encoding="utf-8") for path in (page, gaps))
 
 
+@pytest.mark.slow
 def test_a_report_by_words_does_not_wait_for_llama_index(tmp_path):
     arguments = ["report", write_log(tmp_path, [record("Parking?")]), "--out", tmp_path / "page.html", "--by-words"]
     command = [sys.executable, "-X", "importtime", "-m", "llama_index_crag", *arguments]

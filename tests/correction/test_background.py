@@ -204,6 +204,7 @@ sys.exit(child.exitcode)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.parametrize("exit_wait", ["60", "0"])
 def test_a_process_and_its_fork_each_flush_their_own_at_exit_or_say_what_they_dropped(tmp_path, exit_wait):

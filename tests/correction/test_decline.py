@@ -88,6 +88,7 @@ def test_a_failed_hand_over_promises_nothing(call):
     assert "hand-over failed" in c.warnings[0]
 
 
+@pytest.mark.slow
 def test_shadow_mode_small_talk_and_evaluation_trouble_nobody(call):
     desk = Desk()
     shadow = call(strict(desk, shadow=True), "correct", QUESTION, nodes(BAD))
@@ -180,6 +181,7 @@ def test_a_reviewed_correction_becomes_a_case(call, tmp_path):
         reviewed_case(correction_of(given), answerable=True)
 
 
+@pytest.mark.models
 def test_the_allergen_example(capsys):
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "allergen_assistant.py"))
     right, old, similar = capsys.readouterr().out.split("== ")[1:]
@@ -192,6 +194,7 @@ def test_the_allergen_example(capsys):
     assert not CorrectivePostprocessor(policy=Policy.strict()).correct(example["QUESTION"], [node(sheet.text)]).refused
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("timeout", "deadline"), [(0.5, None), ("auto", 0.5)])
 def test_a_hung_hand_over_ends_in_a_plain_refusal(call, timeout, deadline):
     released = threading.Event()

@@ -131,6 +131,7 @@ def test_a_copy_of_a_retrieved_text_is_not_added(ask):
     assert copy.text not in ask([*corpus("none"), copy]).sources
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("paragraphs", [10, 300])
 @pytest.mark.parametrize(("place", "budget"), [((0.595, 0), 400), ((0, 0.9), 800)], ids=["verdict", "gap"])
 def test_a_look_adds_no_more_than_its_budget(ask, place, budget, paragraphs):
@@ -191,6 +192,7 @@ def test_a_failure_in_a_look_costs_only_a_warning(mode, monkeypatch, broken):
     assert [look.outcome for look in seen.correction.looks] == ["failed"]
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("route", ["further down", "gap query"])
 def test_text_that_the_local_models_cannot_read_is_added_ungraded(mode, route):
     first = "Das Linsengericht wird mit Reis serviert und ist für die ganze Familie geeignet."

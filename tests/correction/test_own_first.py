@@ -55,6 +55,7 @@ def test_only_own_text_lifts_a_stock_engines_caution(call, external):
     assert ["may not fully answer" in llm.prompts[0], WEB_RULE in llm.prompts[0]] == [external, external]
 
 
+@pytest.mark.models
 @pytest.mark.parametrize(
     ("question", "own", "page"),
     [

@@ -30,6 +30,7 @@ def listening():
     return handler, CallbackManager([handler])
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("streaming", [False, True])
 @pytest.mark.parametrize("text", [GOOD, BAD])
 @pytest.mark.parametrize("check_answer", [False, True])
@@ -101,6 +102,7 @@ def test_synthesize_leaves_the_given_nodes_as_they_are(call):
     assert correction_of(response).grades == correction_of(evidence).grades != ()
 
 
+@pytest.mark.models
 def test_a_plain_query_runs_code_in_at_most_thirty_five_of_our_files():
     engine, files = engine_of(CorrectivePostprocessor(), f"# Dahl\n\n{GOOD} It is mild.", BAD), set()
     engine.corrector.warmup()

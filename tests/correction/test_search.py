@@ -108,6 +108,7 @@ def test_local_text_leaves_only_on_request(correct, follow_up):
     assert ("Otter" in " ".join(web.queries), "Otter" in " ".join(llm.prompts)) == (follow_up, follow_up)
 
 
+@pytest.mark.models
 def test_a_retry_asks_the_users_retriever_in_other_words_through_their_filters(mode):
     class Picky(BaseRetriever):
         def _retrieve(self, query_bundle):
@@ -162,6 +163,7 @@ def test_an_ambiguous_result_is_refused_by_the_policy_that_bars_it(correct):
     assert (c.final_verdict, c.refused_by, c.nodes) == (Verdict.AMBIGUOUS, "policy", ())
 
 
+@pytest.mark.slow
 def test_a_third_party_that_hangs_is_given_up_without_a_deadline(correct, stuck, monkeypatch):
     monkeypatch.setattr("llama_index_crag.correction.search.THIRD_PARTY_SECONDS", 0.3)
     c = correct([], fallback=[lambda query: stuck(), FixedSource(GOOD)])
@@ -186,12 +188,14 @@ def test_condensed_strips_are_marked(correct):
     )
 
 
+@pytest.mark.slow
 def test_at_the_deadline_a_search_gives_way_to_the_local_evidence(correct, stuck):
     c = correct(nodes(WEAK), fallback=lambda query: stuck(), limits=Limits(deadline=0.3))
     assert (texts(c), c.hops[0].outcome, c.usage.timeouts) == ([WEAK], "failed", 1)
     assert "Limits(deadline" in c.hops[0].error
 
 
+@pytest.mark.slow
 def test_at_the_deadline_a_grader_gives_way_and_a_cascade_keeps_its_first_grade(correct, stuck):
     class Stuck(Grader):
         def grade(self, question, nodes):
@@ -205,6 +209,7 @@ def test_at_the_deadline_a_grader_gives_way_and_a_cascade_keeps_its_first_grade(
     assert (c.ungraded, c.confidence) == (False, 0.6)
 
 
+@pytest.mark.slow
 def test_no_query_is_recorded_after_the_deadline(correct, stuck):
     c = correct([], fallback=[lambda query: stuck(), FixedSource(GOOD)], limits=Limits(deadline=0.3))
     assert (len(c.hops), "stopped at the deadline" in c.warnings[-1]) == (1, True)

@@ -69,6 +69,7 @@ def test_a_failed_check_refuses(call, check):
     assert (correction.refused, correction.stale, texts(correction), web.queries) == (True, True, [], [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", FAILED_CHECKS)
 def test_or_answers_with_the_date_shown(call, check):
     checked = corrector(source=FAILED_CHECKS[check], on_failure="answer")

@@ -13,6 +13,8 @@ from tests.support.nodes import node, nodes
 from tests.support.parts import FixedRetriever, FixedSource, WordGrader, texts
 from tests.support.responses import ask
 
+pytestmark = pytest.mark.models
+
 GRADER = LocalGrader()
 QUESTION = "How long is the warranty on the kettle?"
 ANSWER = "The kettle has a warranty of three years."
@@ -44,6 +46,7 @@ def stock(mode):
     return run
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("grader", [GRADER, CachedGrader(GRADER)], ids=["alone", "cached"])
 @pytest.mark.parametrize(
     ("reply", "outcome", "refuser"),

@@ -73,6 +73,7 @@ def everything_sent(scene, policy, max_hops):
     return sent
 
 
+@pytest.mark.models
 @settings(max_examples=40)
 @given(scenes(), st.sampled_from([Policy(), Policy(ambiguous="answer_then_search")]), st.integers(1, 3))
 def test_no_source_is_sent_a_word_that_only_the_documents_gave(scene, policy, max_hops):
@@ -81,6 +82,7 @@ def test_no_source_is_sent_a_word_that_only_the_documents_gave(scene, policy, ma
     assert scene[0].casefold() not in " ".join(sent).casefold()
 
 
+@pytest.mark.models
 @settings(max_examples=20)
 @given(scenes())
 def test_a_policy_that_searches_nothing_sends_nothing(scene):
@@ -123,6 +125,7 @@ def test_a_name_that_the_web_gave_may_go_back_to_it():
     assert web.queries[-1] == "Where is Otter Mill?"
 
 
+@pytest.mark.models
 @pytest.mark.parametrize(("stale", "searches"), [("search", (1, 1)), ("refuse", (0, 0))])
 @pytest.mark.parametrize("answer", ["[NONE: sesame]\nUnknown.", "It has 99 seeds."], ids=["gap", "unsupported"])
 def test_a_late_search_follows_the_choice_for_stale_answers(call, answer, stale, searches):

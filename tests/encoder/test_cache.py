@@ -30,6 +30,7 @@ def logit(spec):
     return relevance(Model(converted(spec)), "why? " * 50, ["because of the rain " * 40])[0]
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta", "electra"])
 def test_half_precision_checkpoints_read_like_full_ones(spec, tokenizer, tmp_path, family):
     specs = [write_checkpoint(tmp_path / t, tokenizer, family=family, dtype=t) for t in ("F32", "F16", "BF16")]
@@ -42,6 +43,7 @@ def test_the_manifest_keeps_its_format(spec):
     assert set(manifest["crc32"]) == {"model.onnx", "weights.bin", "tokenizer.json", "settings.json"}
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("name", ["model.onnx", "weights.bin", "tokenizer.json", "manifest.json"])
 def test_a_damaged_entry_is_rebuilt(spec, name):
     before = logit(spec)
@@ -50,12 +52,14 @@ def test_a_damaged_entry_is_rebuilt(spec, name):
     assert logit(spec) == before
 
 
+@pytest.mark.models
 def test_a_changed_folder_is_converted_again(spec, tokenizer):
     before = logit(spec)
     write_checkpoint(Path(spec.source), tokenizer, seed=1)
     assert logit(spec) != before
 
 
+@pytest.mark.models
 def test_a_hit_writes_nothing(spec):
     entry = converted(spec)
     Path(f"{entry}.lock").unlink(missing_ok=True)
@@ -64,6 +68,7 @@ def test_a_hit_writes_nothing(spec):
     assert {path: path.stat().st_mtime_ns for path in entry.parent.rglob("*")} == before
 
 
+@pytest.mark.models
 def test_a_cache_that_cannot_be_written_only_warns(spec, tmp_path, monkeypatch, caplog):
     expected = logit(spec)
     (tmp_path / "file").touch()
@@ -78,11 +83,13 @@ def start(spec, then=""):
     return subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True)
 
 
+@pytest.mark.slow
 def test_one_of_several_workers_converts(spec):
     workers = [start(spec, "print('onnx' in sys.modules)") for _ in range(3)]
     assert sorted(worker.communicate()[0].strip() for worker in workers) == ["False", "False", "True"]
 
 
+@pytest.mark.slow
 def test_a_filled_cache_needs_neither_the_hub_nor_onnx():
     spec = ModelSpec(EMBEDDER, "embedding")
     converted(spec)
@@ -90,6 +97,7 @@ def test_a_filled_cache_needs_neither_the_hub_nor_onnx():
     assert worker.communicate()[0].strip() == "[]"
 
 
+@pytest.mark.models
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -105,6 +113,7 @@ def test_a_bad_checkpoint_is_explained(spec, name, content, message):
     assert not entry_of(spec).exists()
 
 
+@pytest.mark.models
 def test_a_missing_head_is_explained(spec):
     weights = Path(spec.source, "model.safetensors")
     weights.write_bytes(weights.read_bytes().replace(b'"classifier.', b'"qa_outputs.'))
@@ -112,6 +121,7 @@ def test_a_missing_head_is_explained(spec):
         load_models(spec)
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("how", ["wait", "ask"])
 def test_a_failure_is_not_retried_at_once(spec, tokenizer, tmp_path, monkeypatch, how):
     late = ModelSpec.of(tmp_path / "late", "classification")
@@ -128,6 +138,7 @@ def test_a_failure_is_not_retried_at_once(spec, tokenizer, tmp_path, monkeypatch
     assert load_models(late, retry=how == "ask")[0] is load_models(late)[0]
 
 
+@pytest.mark.slow
 def test_the_size_of_a_download_is_said_before_it_starts(monkeypatch, tmp_path):
     """With both caches empty and the Hub switched off, nothing is fetched."""
     for name, value in (("HF_HUB_CACHE", tmp_path / "hub"), ("CRAG_CACHE_DIR", tmp_path), ("HF_HUB_OFFLINE", 1)):
@@ -137,6 +148,7 @@ def test_the_size_of_a_download_is_said_before_it_starts(monkeypatch, tmp_path):
     assert 0 <= said.find("(1,176 MB)") < said.find("Could not download")
 
 
+@pytest.mark.models
 def test_a_runtime_that_cannot_be_imported_is_not_blamed_on_the_checkpoint(spec, monkeypatch):
     def fail():
         raise ImportError("DLL load failed while importing onnxruntime_pybind11_state")

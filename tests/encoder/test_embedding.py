@@ -6,6 +6,7 @@ import pytest
 from llama_index_crag.encoder.embedding import LocalEmbedding
 
 
+@pytest.mark.models
 def test_like_texts_lie_close(call):
     embedder = LocalEmbedding()
     texts = ["Kittens drink milk.", "Tax returns are due in April.", "", "half a pair \ud83d"]
@@ -14,6 +15,7 @@ def test_like_texts_lie_close(call):
     assert (vectors @ call(embedder, "get_query_embedding", "What do young cats eat?")).argmax() == 0
 
 
+@pytest.mark.models
 def test_the_end_of_a_long_text_counts(call):
     embedder, filler = LocalEmbedding(), "The committee met and approved the budget. " * 80
     query = call(embedder, "get_query_embedding", "volcanic eruption")

@@ -13,6 +13,7 @@ from llama_index_crag.encoder.spec import CROSS_ENCODER, EMBEDDER, JUDGE, MULTIL
 REFERENCE = json.loads(Path(__file__).with_name("reference.json").read_text())
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("precision", ["float32", "int8"])
 @pytest.mark.parametrize(
     ("name", "head", "int8_error"),

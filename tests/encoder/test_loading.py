@@ -15,6 +15,8 @@ import pytest
 
 from tests.support.checkpoints import tokenizer_file, write_checkpoint
 
+pytestmark = pytest.mark.slow
+
 PATIENCE = 2
 APP = """
 import json, sys

@@ -5,6 +5,7 @@ import pytest
 from llama_index_crag.encoder.embedding import LocalEmbedding
 
 
+@pytest.mark.models
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
 def test_a_forked_worker_runs_its_parents_model():
     embed = LocalEmbedding().get_text_embedding

@@ -59,6 +59,7 @@ def export(path, outputs, *, mask="attention_mask", integers=TensorProto.INT64, 
     return path
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("external", [False, True])
 @pytest.mark.parametrize("name", ["model.onnx", "onnx/model.onnx"])
 @pytest.mark.parametrize("by_file", [False, True])
@@ -68,12 +69,14 @@ def test_an_exported_classifier_runs(folder, name, by_file, external):
     assert model.run([SEQUENCE])[0].tolist() == [[pytest.approx(EACH_TOKEN.mean())]]
 
 
+@pytest.mark.models
 def test_an_export_runs_whatever_its_integers_and_the_order_of_its_outputs(folder):
     path = export(folder / "model.onnx", ["last_hidden_state", "logits"], integers=TensorProto.INT32)
     (model,) = load_models(ModelSpec.of(path, "classification"))
     assert model.run([SEQUENCE])[0].tolist() == [[pytest.approx(EACH_TOKEN.mean())]]
 
 
+@pytest.mark.models
 @pytest.mark.parametrize(
     ("outputs", "mask", "head", "message"),
     [
@@ -87,6 +90,7 @@ def test_an_export_that_does_not_fit_fails_at_loading(folder, outputs, mask, hea
         load_models(ModelSpec.of(export(folder / "model.onnx", outputs, mask=mask), head))
 
 
+@pytest.mark.models
 @pytest.mark.parametrize(("name", "message"), [("pytorch_model.bin", "save_pretrained"), ("model.onnx", "LFS")])
 def test_unreadable_weights_are_explained(folder, name, message):
     (folder / name).write_text("version 1, oid sha256")
@@ -94,6 +98,7 @@ def test_unreadable_weights_are_explained(folder, name, message):
         load_models(ModelSpec.of(folder, "classification"))
 
 
+@pytest.mark.models
 def test_the_fingerprint_follows_the_content_and_not_the_place(folder, tokenizer):
     def fingerprint(name, seed):
         return Model(converted(write_checkpoint(folder / name, tokenizer, seed=seed))).fingerprint
@@ -101,6 +106,7 @@ def test_the_fingerprint_follows_the_content_and_not_the_place(folder, tokenizer
     assert fingerprint("a", 0) == fingerprint("b", 0) != fingerprint("a", 1)
 
 
+@pytest.mark.models
 def test_changed_external_data_is_noticed(folder):
     def fingerprint(scale):
         path = export(folder / "model.onnx", ["logits"], external=True, scale=scale)
@@ -109,6 +115,7 @@ def test_changed_external_data_is_noticed(folder):
     assert fingerprint(1) != fingerprint(2)
 
 
+@pytest.mark.models
 def test_providers_reach_the_runtime_but_not_the_cache_key(folder, tokenizer):
     plain = write_checkpoint(folder, tokenizer)
     spec = ModelSpec.of(folder, "classification", providers=[("CPUExecutionProvider", {"use_arena": 1})])
@@ -140,6 +147,7 @@ def test_a_bad_provider_is_refused():
         LocalGrader(providers=[3])
 
 
+@pytest.mark.models
 def test_the_default_models_are_english():
     models = load_models(ModelSpec(CROSS_ENCODER, "classification"), ModelSpec(EMBEDDER, "embedding"))
     assert [model.multilingual for model in models] == [False, False]

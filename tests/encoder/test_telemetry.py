@@ -15,6 +15,7 @@ def disable_telemetry_events(): print("events disabled")
 USE = "from llama_index_crag.encoder.spec import read_providers as use; use(['CPUExecutionProvider']); "
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "setting", "printed", "warnings"),
     [

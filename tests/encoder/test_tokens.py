@@ -17,6 +17,7 @@ def test_windows_fit_overlap_and_cover(count, size, overlap):
     assert all(a.stop - b.start >= min(overlap, size // 2) for a, b in pairwise(parts))
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("name", [CROSS_ENCODER, MULTILINGUAL_CROSS_ENCODER])
 def test_a_separator_in_text_stays_text(name):
     tokenizer = load_models(ModelSpec(name, "classification"))[0].tokenizer

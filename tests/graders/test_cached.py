@@ -66,6 +66,7 @@ def test_failures_are_not_kept_and_a_down_store_is_bypassed(call, tmp_path, grad
     assert grader.grader.asked == 2
 
 
+@pytest.mark.models
 def test_versions_follow_settings_and_not_keys():
     def versions(key):
         llm, other = (OpenAI(model, api_key=key) for model in ("gpt-4o", "gpt-4o-mini"))

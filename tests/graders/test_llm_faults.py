@@ -24,6 +24,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAULTS)
 def test_no_fault_raises_or_outlasts_the_timeout(call, name):
     reply, cause = FAULTS[name]
@@ -38,6 +39,7 @@ def test_no_fault_raises_or_outlasts_the_timeout(call, name):
     assert KEY not in repr(correction)
 
 
+@pytest.mark.slow
 def test_the_timeout_spans_all_calls_of_a_grading(call):
     def slowly(request):
         time.sleep(0.3)
@@ -49,6 +51,7 @@ def test_the_timeout_spans_all_calls_of_a_grading(call):
     assert "timeout" in grades[-1].reason
 
 
+@pytest.mark.slow
 def test_a_shared_call_that_hangs_is_not_repeated_for_each_case(call):
     with FakeOpenAI(Raw(delay=60)) as server, counting() as ledger:
         cases = [(f"{QUESTION} {n}", nodes(GOOD)) for n in range(3)]

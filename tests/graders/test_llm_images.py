@@ -56,6 +56,7 @@ def has_graded_the_texts(correction):
     return verdicts == [Verdict.CORRECT, Verdict.CORRECT, Verdict.INCORRECT]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("caption", ["", "Figure 2"])
 @pytest.mark.parametrize("text", [GOOD, WEAK, BAD])
 def test_an_irrelevant_image_is_discarded_and_a_relevant_one_kept(corrector, call, text, caption):
@@ -66,6 +67,7 @@ def test_an_irrelevant_image_is_discarded_and_a_relevant_one_kept(corrector, cal
         assert (correction.verdict, correction.warnings) == (Verdict.CORRECT, ())
 
 
+@pytest.mark.models
 def test_the_default_cascade_grades_images(server):
     given = [image_node("blue"), image_node("red"), *nodes(GOOD)]
     assert ids(CorrectivePostprocessor(llm=server.llm()).correct(QUESTION, given)) == ["red", "n0"]
@@ -80,6 +82,7 @@ def test_a_sure_cascade_sends_only_the_image_and_its_first_grader_gets_only_text
     assert [GOOD in prompt for prompt in server.prompts] == [False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reply", [Raw(400, {"error": {"message": "no image input"}}), Raw(500), 'P1: "unseen"'])
 @pytest.mark.parametrize("caption", ["", "Figure 2"])
 def test_an_image_that_the_llm_does_not_judge_passes(server, corrector, call, reply, caption):
@@ -92,6 +95,7 @@ def test_an_image_that_the_llm_does_not_judge_passes(server, corrector, call, re
     assert sum(bool(images_in(request)) for request in server.requests) == (1 if rejects_images else 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("broken", [{"image": "aGk="}, {"image_path": "missing.png"}, {}])
 def test_an_unreadable_image_passes_and_the_others_are_graded(corrector, call, broken):
     images = [NodeWithScore(node=ImageNode(id_="broken", **broken)), image_node("blue")]
@@ -101,6 +105,7 @@ def test_an_unreadable_image_passes_and_the_others_are_graded(corrector, call, b
     assert "broken" in ids(call(corrector, "correct", QUESTION, images))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["alone", "cached"])
 def test_an_image_call_that_hangs_leaves_the_texts_their_grades_at_the_deadline(server, call, name):
     server.reply = on_images(Raw(delay=60))

@@ -31,6 +31,7 @@ def run_agent(tools, streaming=True):
         return *asyncio.run(run(server.llm())), results(server.requests[-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streaming", [True, False])
 @pytest.mark.parametrize("kind", [QueryEngineTool, CorrectiveTool])
 def test_an_agents_output_has_a_correction_for_each_call(engines, kind, streaming):

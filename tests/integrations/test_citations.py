@@ -18,6 +18,7 @@ def cite(mode, index, corrector, **options):
     return ask(mode, CitationQueryEngine.from_args(index, node_postprocessors=[corrector], **options), QUESTION)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streaming", [False, True])
 @pytest.mark.parametrize("size", [12, 512])
 def test_a_citation_leads_to_exact_characters(mode, streaming, size, corrector):

@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
 from mcp import Client, StdioServerParameters
 
 from llama_index_crag import DEFAULT_REFUSAL
@@ -34,6 +35,7 @@ async def ask_each(environment):
         return (await client.list_tools()).tools, results
 
 
+@pytest.mark.slow
 def test_a_client_tells_an_answer_from_a_refusal_and_both_from_a_failure():
     with FakeOpenAI(generate) as openai:
         environment = {**os.environ, "OPENAI_API_KEY": "sk-test-key", "OPENAI_API_BASE": openai.url}

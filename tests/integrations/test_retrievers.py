@@ -20,6 +20,7 @@ FILLER = " ".join(f"Van number {n} leaves the depot early on every working day."
 TEXT = f"{BAD} {FILLER} {GOOD}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hidden", [True, False])
 def test_a_window_does_not_bring_trimmed_text_back(mode, streaming, hidden, corrector, llm):
     parser = SentenceWindowNodeParser.from_defaults(window_size=20)

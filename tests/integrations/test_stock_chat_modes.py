@@ -28,6 +28,7 @@ def say(request):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chat_mode", MODES)
 @pytest.mark.parametrize(("name", "evidence"), [("meals", [GOOD]), ("vans", [])])
 def test_a_chat_response_carries_its_correction(say, chat_mode, name, evidence, indexes, corrector, llm):
@@ -37,6 +38,7 @@ def test_a_chat_response_carries_its_correction(say, chat_mode, name, evidence, 
     assert BAD not in llm.prompts[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("message", ["hi", "thanks, that helps"])
 @pytest.mark.parametrize("retrieved", [True, pytest.param(False, marks=needs_empty_index)])
 def test_small_talk_is_neither_searched_nor_refused(say, message, retrieved, indexes, llm):

@@ -98,6 +98,7 @@ def edges_under(query):
     return sorted([(query, "crag.correct"), (query, "crag.check"), *steps, ("crag.search", "crag.grade")])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("deadline", [None, 60])
 def test_each_step_is_a_child_of_the_query(traces, mode, deadline):
     ask(mode, engine_of(limits=Limits(deadline=deadline)), QUESTION)

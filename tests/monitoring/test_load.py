@@ -37,6 +37,7 @@ def test_the_metrics():
     assert points["crag.unread.windows"][0].value == 7
 
 
+@pytest.mark.slow
 def test_the_page_shows_the_load_and_its_share_of_the_traffic(tmp_path):
     report = write_report(SAMPLE, tmp_path / "page.html", by_words=True)
     assert (report.stepped_down, report.shed, report.sampled_out, report.dropped) == (1, 1, 24, 3)

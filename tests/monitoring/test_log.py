@@ -18,6 +18,7 @@ for i in range(200):
 """
 
 
+@pytest.mark.slow
 def test_processes_share_a_private_file(tmp_path):
     path = tmp_path / "log"
     writers = [subprocess.Popen([sys.executable, "-c", WRITER, path, str(n)]) for n in range(4)]

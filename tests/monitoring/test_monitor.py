@@ -116,6 +116,7 @@ def test_the_event_needs_no_monitor(call, events):
     assert events[0].span_id and "sesame" not in json.dumps(events[0].record)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streaming", [False, True])
 @pytest.mark.parametrize(
     ("text", "reply", "refused"), [(GOOD, "Yes, it does.", False), (GOOD, DEFAULT_REFUSAL, True), (BAD, "No.", True)]
@@ -129,6 +130,7 @@ def test_the_engine_logs_once_after_the_answer(mode, streaming, text, reply, ref
     assert [(r["id"], r["answer"], r["refused"], r["failure"]) for r in records] == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("read", "answer"), [(0, ""), (1, "Yes, ")])
 def test_an_abandoned_stream_is_logged(mode, read, answer):
     engine, records = watched(streaming=True)
@@ -144,6 +146,7 @@ def test_an_abandoned_stream_is_logged(mode, read, answer):
     assert [(r["answer"], r["failure"]) for r in records] == [(answer, "abandoned")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streaming", [False, True])
 def test_a_failing_generator_is_logged(mode, streaming):
     class Dropping(ScriptedLLM):

@@ -10,6 +10,7 @@ from tests.support.report_logs import record, write_log
 MARKUP = "</script></option></style>\"'><img src=x onerror=document.title=1> &amp;"
 
 
+@pytest.mark.slow
 def test_every_text_of_every_section_stays_text(tmp_path):
     sections = [
         Text(MARKUP + "\ud800\x00", MARKUP),
@@ -25,6 +26,7 @@ def test_every_text_of_every_section_stays_text(tmp_path):
     assert seen.requests == seen.errors == []
 
 
+@pytest.mark.slow
 def test_the_report_works_offline_and_filters_by_tenant(tmp_path):
     stale = [{"document": f"Old {MARKUP}", "stale": "version 2, superseded by 3"}]
     records = [

@@ -27,6 +27,7 @@ COVERED = ["Does the lentil dahl contain sesame?", "How long do I bake the fish 
 STRAY = ["Can I pay by cheque?", "Can I pay by cheque?", "Who founded the company?", "Are you hiring drivers?"]
 
 
+@pytest.mark.models
 def test_a_topic_left_out_of_the_corpus_comes_first(tmp_path, monkeypatch):
     monkeypatch.setenv("CRAG_INDEX_DIR", str(tmp_path / "indexes"))
     records = []
@@ -56,6 +57,7 @@ def test_words_stand_in_for_a_model_that_cannot_load(tmp_path, monkeypatch, capl
     assert "not in the cache" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fields", "warnings"),
     [
@@ -127,6 +129,7 @@ def test_a_gap_list_of_an_earlier_release_is_replaced_unless_the_user_added_a_co
         report_on(tmp_path, [record("New?")])
 
 
+@pytest.mark.slow
 def test_a_few_thousand_questions_are_embedded_at_most(tmp_path, monkeypatch):
     embedded = []
     monkeypatch.setattr("llama_index_crag.monitoring.topics._embed_meanings", embedded.extend)

@@ -16,6 +16,7 @@ def timeline(rng, rates, daily, kind=2):
     return days
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("daily", [5, 100, 10_000])
 @pytest.mark.parametrize("swing", [0, 0.04])
 def test_steady_traffic_rarely_warns_even_when_days_differ(daily, swing):

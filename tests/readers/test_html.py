@@ -7,6 +7,7 @@ from llama_index_crag.readers.html import MAX_TAGS, read_html
 from llama_index_crag.text.formats import UnreadableError
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("html", "text"),
     [
@@ -122,6 +123,7 @@ def test_a_page_past_the_limits_is_refused(html):
         text_of(html)
 
 
+@pytest.mark.slow
 def test_no_reader_is_loaded_with_the_corrector():
     code = "import sys; from llama_index_crag import CorrectiveQueryEngine; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()

@@ -149,6 +149,7 @@ def test_the_only_sheet_with_text_is_named_rightly():
     assert content.places == ({"sheet": "Q1"},)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize(
     ("spoil", "reason"),

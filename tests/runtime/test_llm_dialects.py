@@ -64,6 +64,7 @@ def scores(grades):
     return [grade.score for grade in grades]
 
 
+@pytest.mark.slow
 def test_grading_is_cold_and_counted_and_leaves_the_llm_alone(server, call):
     llm = server.llm(temperature=0.8)
     corrector = CorrectivePostprocessor(LLMGrader(llm))
@@ -75,6 +76,7 @@ def test_grading_is_cold_and_counted_and_leaves_the_llm_alone(server, call):
     assert ({asked.temperature for asked in server.asked}, llm.temperature) == ({0}, 0.8)
 
 
+@pytest.mark.slow
 def test_a_model_that_takes_only_temperature_one_is_found_out_once(server, call):
     refusal = server.error(400, "temperature may only be set to 1")
     server.reply = lambda asked: by_sesame(asked) if asked.temperature == 1 else refusal
@@ -86,6 +88,7 @@ def test_a_model_that_takes_only_temperature_one_is_found_out_once(server, call)
     assert [asked.temperature for asked in server.asked] == [0, 0.5, 1, 1]
 
 
+@pytest.mark.slow
 def test_a_low_limit_on_replies_loses_no_grade_and_adds_no_call(server):
     llm = server.llm(limit=100)
     grader = LLMGrader(llm)
@@ -98,6 +101,7 @@ def test_a_low_limit_on_replies_loses_no_grade_and_adds_no_call(server):
     assert server.asked[-1].limit == 100
 
 
+@pytest.mark.slow
 def test_a_cut_reply_is_named_and_loses_no_node(server, call):
     server.ceiling = 30
     correction = call(CorrectivePostprocessor(LLMGrader(server.llm())), "correct", QUESTION, nodes(BAD, BAD, GOOD))
@@ -110,6 +114,7 @@ def test_the_timeout_is_the_llms_own_unless_one_is_given(server):
     assert (LLMGrader(llm).timeout, LLMGrader(llm, timeout=5).timeout) == (300, 5)
 
 
+@pytest.mark.slow
 def test_an_llm_without_a_timeout_is_not_waited_for_without_end(call, monkeypatch):
     monkeypatch.setattr(llm_caller, "TIMEOUT", 0.2)
     with FakeAnthropic(Raw(delay=60)) as server:
@@ -140,15 +145,18 @@ def test_a_pickle_works_or_is_refused_and_the_live_grader_is_spared(server):
         assert scores(twin.correct(QUESTION, nodes(GOOD, BAD)).grades) == [1, 0]
 
 
+@pytest.mark.slow
 def test_an_unlisted_name_grades(server, call):
     assert scores(call(LLMGrader(server.llm("house-model")), "grade", QUESTION, nodes(GOOD, BAD))) == [1, 0]
 
 
+@pytest.mark.slow
 def test_an_image_reaches_the_service(server, call):
     server.reply = lambda asked: f"P1: {len(asked.images)}"
     assert scores(call(LLMGrader(server.llm()), "grade", QUESTION, [image_node("red")])) == [1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streaming", [False, True], ids=["whole", "streamed"])
 def test_a_refusal_after_thinking_is_followed_by_the_second_answer(server, mode, streaming):
     if IS_CORE_0_12 and streaming and isinstance(server, FakeGemini):
@@ -201,6 +209,7 @@ def test_ollamas_question_about_its_model_does_not_block_the_loop():
         assert scores(asyncio.run(main(server.llm()))) == [1]
 
 
+@pytest.mark.models
 @pytest.mark.parametrize(
     "fault", [Raw(500, {"error": "down"}), Raw(drop=True), Raw(delay=60)], ids=["500", "dropped", "hung"]
 )

@@ -9,6 +9,8 @@ import pytest
 from tests.support.servers import FakeOpenAI, FakeTavily, Raw, result
 from tests.support.service import events, running
 
+pytestmark = pytest.mark.slow
+
 KEY = "sk-generator-secret"
 CROWD = {"red": "£11", "green": "£22", "blue": "£33"}
 SETTINGS = {

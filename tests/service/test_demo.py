@@ -1,9 +1,12 @@
+import pytest
+
 from llama_index_crag import DEFAULT_REFUSAL
 from tests.support.service import running
 
 QUESTION = "How much does delivery cost?"
 
 
+@pytest.mark.slow
 def test_the_command_alone_quotes_answers_on_loopback_and_keeps_nothing(tmp_path):
     with running(tmp_path) as service:
         assert service.http.base_url.host == "127.0.0.1"

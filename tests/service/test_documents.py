@@ -11,6 +11,7 @@ from llama_index_crag.text.clean import clean_question
 from tests.support.servers import FakeOpenAI, Raw
 
 
+@pytest.mark.models
 @pytest.mark.parametrize(("fault", "status"), [(Raw(500), 503), (Raw(drop=True), 503), (Raw(401), 502)])
 def test_a_failing_qdrant_server_is_not_blamed_on_the_generator(fault, status, tmp_path):
     with FakeOpenAI(fault) as server, closing(QdrantClient(url=server.url, check_compatibility=False)) as client:
@@ -23,6 +24,7 @@ def test_a_failing_qdrant_server_is_not_blamed_on_the_generator(fault, status, t
     assert caught.value.status == status and caught.value.code.startswith("index_")
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("step", ["upload_points", "delete"])
 def test_a_replacement_that_is_cut_short_is_finished_before_the_next_use(tmp_path, monkeypatch, step):
     def killed(*args, **kwargs):

@@ -9,6 +9,8 @@ from examples.service.documents import Documents, ServerClient
 from examples.service.failures import WAIT, ServiceError
 from tests.support.qdrant_cloud import FakeQdrantCloud, throttled
 
+pytestmark = pytest.mark.models
+
 OLD, NEW = "The old menu has fish. " * 100, "The new menu has dahl."
 
 

@@ -6,6 +6,7 @@ from llama_index_crag.encoder.embedding import LocalEmbedding
 from llama_index_crag.sources import RetrieverSource
 
 
+@pytest.mark.models
 def test_a_retriever_is_a_source(call):
     nodes = [TextNode(text="The dahl is vegan."), TextNode(text="Delivery is free.")]
     index = VectorStoreIndex(nodes, embed_model=LocalEmbedding())

@@ -66,6 +66,7 @@ def correct(call, source):
     return call(CorrectivePostprocessor(grader=WordGrader(), fallback=source), "correct", QUESTION, nodes(BAD))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "fault", "cause", "attempts"), TABLE)
 def test_a_fault_is_recorded_and_retried_only_if_it_may_pass(server, call, caplog, fault, cause, attempts):
     server.faults = [fault] * attempts
@@ -78,6 +79,7 @@ def test_a_fault_is_recorded_and_retried_only_if_it_may_pass(server, call, caplo
     assert texts(correct(call, source)) == [GOOD]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OWN)
 @pytest.mark.parametrize("fault", [Raw(delay=60), Raw(body={"x": "x" * 3000}, trickle=0.02)], ids=["hang", "trickle"])
 def test_a_slow_reply_ends_at_the_timeout_and_its_socket_is_closed(server, call, fault):

@@ -79,6 +79,7 @@ def test_only_what_can_pass_is_retried_and_no_failure_is_kept(search, steps, att
     assert ("cached" in search(source)) is not fails
 
 
+@pytest.mark.slow
 def test_a_deadline_too_near_for_a_healthy_source_does_not_count_against_it(search):
     source = Scripted(0.2, 2, 2, timeout=0.5, breaker_threshold=1)
     assert "error" not in search(source, "healthy")
@@ -97,6 +98,7 @@ def test_time_lost_to_overloaded_models_does_not_count_against_a_source(search, 
     assert "error" not in search(source, "healthy")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("answered_before", [False, True])
 def test_a_source_that_always_outlasts_the_deadline_opens_the_breaker(call, answered_before):
     source = Scripted(*[0] * answered_before, *[3] * 3, breaker_threshold=2, cache_ttl=0)
@@ -105,6 +107,7 @@ def test_a_source_that_always_outlasts_the_deadline_opens_the_breaker(call, answ
     assert [hop.blocked for hop in hops[-3:]] == ["", "", "breaker"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("status", "opens"), [(400, False), (413, False), (422, False), (401, True), (432, True)])
 def test_a_bad_request_does_not_open_the_breaker_for_others(search, status, opens):
     with FakeTavily(faults=[tavily_error(status)] * 5) as server:
@@ -114,6 +117,7 @@ def test_a_bad_request_does_not_open_the_breaker_for_others(search, status, open
         assert ("blocked" in search(source, "sesame")) is opens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guarded", [False, True])
 def test_a_hung_source_keeps_a_bounded_number_of_threads(call, monkeypatch, guarded):
     monkeypatch.setattr("llama_index_crag.sources.attempts.MAX_HUNG_THREADS", 2)
@@ -201,6 +205,7 @@ def test_budgets(search):
         assert "error" not in search(source, "2")
 
 
+@pytest.mark.slow
 def test_twenty_searches_make_one_request(call):
     source, start = Scripted(0.5), threading.Barrier(20)
 
@@ -274,6 +279,7 @@ def test_a_bad_option_is_named(name):
         Guard(**{name: -1})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build",
     [

@@ -45,6 +45,7 @@ class AccessControl(BaseNodePostprocessor):
         return [node for node in nodes if node.metadata["owner"] == getattr(query_bundle, "user", "ours")]
 
 
+@pytest.mark.slow
 @stores
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_missed_answer_is_found(mode, store, route):
@@ -76,6 +77,7 @@ RESTRICTIONS = {
 }
 
 
+@pytest.mark.slow
 @stores
 @pytest.mark.parametrize("route", ["best vector", *ROUTES])
 def test_another_tenants_node_is_never_shown(mode, store, route):
@@ -97,6 +99,7 @@ def test_another_tenants_node_is_never_shown(mode, store, route):
         assert theirs.node_id not in {grade.source_id for grade in correction.all_grades}, name
 
 
+@pytest.mark.slow
 @stores
 @pytest.mark.parametrize("name", ["filters", "node_ids", "doc_ids"])
 def test_another_tenants_keyword_hits_do_not_crowd_out_ours(mode, store, name):
@@ -181,6 +184,7 @@ def test_the_keyword_index_is_built_once_and_follows_changes(mode, store, monkey
     assert not finds()
 
 
+@pytest.mark.slow
 @stores
 def test_the_keyword_index_follows_a_document_that_is_replaced_by_one_as_long(mode, store):
     *others, wanted = corpus("part number", owner="sheet")

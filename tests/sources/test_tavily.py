@@ -61,6 +61,7 @@ def test_bare_and_repeated_results(server, call):
     assert (found.text, found.score, found.metadata) == ("echo [key]", None, {"title": "", "url": ""})
 
 
+@pytest.mark.slow
 def test_the_timeout_bounds_a_trickling_reply_and_closes_its_socket(server, call):
     server.faults = [Raw(body={"results": [], "padding": "x" * 500}, trickle=0.02)]
     with pytest.raises(SearchError, match=r"timeout=0\.3"):
@@ -121,6 +122,7 @@ def test_no_search_depth_leaves_the_choice_to_tavily(server):
     assert "search_depth" not in server.requests[0].body
 
 
+@pytest.mark.slow
 def test_importing_sources_does_not_import_tavily():
     code = "import sys, llama_index_crag.sources; print('tavily' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
@@ -172,6 +174,7 @@ def test_the_best_pages_are_extracted_cleaned_and_bounded(server, call):
     assert (ledger.total.credits, source.cost) == (2.4, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [tavily_error(500), Raw(body={"results": 3}), Raw(delay=60), Raw(reset=True)])
 def test_a_failed_extract_keeps_the_snippets(server, call, fault):
     server.pages = fault

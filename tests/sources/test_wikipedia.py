@@ -50,6 +50,7 @@ def wiki(api, kind="stock", **options):
     return WikipediaSource(api_url=f"{api}?wiki={kind}", **{"timeout": 60, **options})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "tables"), [("stock", False), ("extracts", False), ("extracts", True)])
 def test_article_text_has_no_markup_and_a_redirect_is_no_second_page(api, call, kind, tables):
     found = call(wiki(api, kind, tables=tables), "search", "What is tahini?")
@@ -62,6 +63,7 @@ def test_article_text_has_no_markup_and_a_redirect_is_no_second_page(api, call, 
     assert found[0].metadata["url"].startswith(api.removesuffix("api.php"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("language", "question", "title"),
     [
@@ -82,11 +84,13 @@ def test_a_question_finds_a_page_that_lacks_some_of_its_words(api, call, languag
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("question", ["Who painted Guernica?", "?!"])
 def test_nothing_found(api, call, question):
     assert call(wiki(api), "search", question) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["stock", "extracts"])
 def test_a_long_article_gives_its_lead_and_the_matching_section(api, call, kind):
     [found] = call(wiki(api, kind, page_size=1500), "search", "What is the height of the Eiffel Tower?")
@@ -94,17 +98,20 @@ def test_a_long_article_gives_its_lead_and_the_matching_section(api, call, kind)
     assert found.text.endswith("## Design\n\nIts height is 330 metres.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["stock", "extracts"])
 def test_an_exponent_is_kept(api, call, kind):
     assert call(wiki(api, kind), "search", "mass of Earth")[0].text == "Earth has a mass of 5.97×10^24 kg."
 
 
+@pytest.mark.slow
 def test_a_page_that_is_not_read_in_full_gives_its_opening(api, call):
     found = call(wiki(api, "extracts", max_requests=2), "search", "sesame")
     assert [node.metadata["title"] for node in found] == ["Sesame", "Tahini"]
     assert found[1].text == "Tahini is a paste of ground sesame seeds."
 
 
+@pytest.mark.slow
 def test_a_private_wiki_needs_the_token_even_for_cached_results(api, call):
     guard = Guard(store=MemoryStore())
     for options in ({"token": f"{TOKEN}\n"}, {"headers": {"Authorization": f"Bearer {TOKEN}"}}):
@@ -125,6 +132,7 @@ def test_no_token_in_a_repr_or_pickle(call):
     assert server.requests[0].headers["user-agent"].startswith("llama-index-crag/")
 
 
+@pytest.mark.slow
 def test_the_default_grader_answers_from_the_wiki(api, call):
     corrector = CorrectivePostprocessor(fallback=wiki(api))
     correction = call(corrector, "correct", "What is tahini made of?", nodes("Our vans run on electricity."))

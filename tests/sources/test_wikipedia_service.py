@@ -57,6 +57,7 @@ def test_the_subject_reaches_the_wiki(call, question, title):
         assert titles(call(wiki.source(), "search", question)) == [title]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fault", [Raw(429, headers={"Retry-After": 39}), Raw(503), Raw(403), Raw(reset=True), Raw(delay=60)]
 )

@@ -33,6 +33,7 @@ def store(request, tmp_path):
     return MemoryStore(3) if request.param == "memory" else SQLiteStore(tmp_path / "new" / "s.db", 3, timeout=10)
 
 
+@pytest.mark.slow
 def test_operations(store):
     assert store.get("a") is None
     assert store.add("a", "é\0\ud800", 60)
@@ -45,6 +46,7 @@ def test_operations(store):
     assert deepcopy(store) is store
 
 
+@pytest.mark.slow
 def test_entries_expire(store):
     store.set("a", "1", 0.01)
     store.add("b", "1", 0.01)
@@ -53,6 +55,7 @@ def test_entries_expire(store):
     assert (store.get("a"), store.add("b", "2", 60), store.increment("c", 1, 60)) == (None, True, 1)
 
 
+@pytest.mark.slow
 def test_eviction_spares_budgets_and_breakers(store):
     store.increment("budget", 1, 60)
     store.set("open", "1", 60)
@@ -71,6 +74,7 @@ def test_a_count_expires_from_its_first_use_however_often_it_is_added_to():
     assert counts == [1, 2, 3, 1]
 
 
+@pytest.mark.slow
 def test_an_entry_is_evictable_as_it_was_last_set(store):
     store.set("a", "cached", 60, evictable=True)
     store.set("a", "lasting", 60)
@@ -81,6 +85,7 @@ def test_an_entry_is_evictable_as_it_was_last_set(store):
     assert (store.get("a"), store.get("b")) == ("lasting", None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("store", ["sqlite", "redis"], indirect=True)
 def test_four_processes_make_exactly_the_budget(store, mode):
     inner = FixedSource("text")
@@ -102,6 +107,7 @@ def test_four_processes_make_exactly_the_budget(store, mode):
     assert sum(made.get(timeout=60) for _ in workers) == 100
 
 
+@pytest.mark.slow
 def test_a_worker_killed_mid_write_loses_nothing(tmp_path, call):
     store, writing = SQLiteStore(tmp_path / "s.db"), FORK.Event()
     source = GuardedSource(FixedSource("text"), guard=Guard(store=store, budget=Budget(searches=2), clock=Clock()))
@@ -123,6 +129,7 @@ def test_a_worker_killed_mid_write_loses_nothing(tmp_path, call):
         call(source, "search", "q")
 
 
+@pytest.mark.slow
 def test_without_redis_caches_are_bypassed_and_budgets_deny(server, call, caplog):
     store, inner = RedisStore(server.url), FixedSource("text")
     cached = GuardedSource(inner, guard=Guard(store=store, cache_ttl=60))
@@ -138,6 +145,7 @@ def test_without_redis_caches_are_bypassed_and_budgets_deny(server, call, caplog
     assert PASSWORD not in str(caught.value) + caplog.text
 
 
+@pytest.mark.slow
 def test_a_hung_redis_is_left_alone_for_a_while(server):
     clock = Clock()
     store = RedisStore(server.url, timeout=0.3, clock=clock)
@@ -152,6 +160,7 @@ def test_a_hung_redis_is_left_alone_for_a_while(server):
     assert store.get("a") == store.get("a") == "1"
 
 
+@pytest.mark.slow
 def test_the_password_stays_out_of_reprs_and_pickles(server, monkeypatch):
     for url in (server.url, server.url.replace(f":{PASSWORD}@", "") + f"?password={PASSWORD}"):
         store = RedisStore(url)
@@ -181,6 +190,7 @@ def test_a_table_of_version_1_is_read(tmp_path):
     assert SQLiteStore(tmp_path / "s.db").increment("a", 1, 60) == 42
 
 
+@pytest.mark.slow
 def test_a_locked_store_leaves_time_for_the_search(tmp_path, call):
     store = SQLiteStore(tmp_path / "s.db", timeout=600)
     store.get("made")
@@ -190,6 +200,7 @@ def test_a_locked_store_leaves_time_for_the_search(tmp_path, call):
         assert call(source, "search", "q")[0].text == "text"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_cluster_works_with_the_default_prefix(tmp_path, size):
     with redis_cluster(tmp_path, size) as url:
@@ -203,6 +214,7 @@ def test_a_cluster_works_with_the_default_prefix(tmp_path, size):
                 test_eviction_spares_budgets_and_breakers(RedisStore(url, timeout=5))
 
 
+@pytest.mark.slow
 def test_keys_of_the_first_release_are_read_and_evicted(server):
     client, store = Redis.from_url(server.url), RedisStore(server.url, 1, timeout=5)
     client.set("crag:old", "text")
@@ -212,6 +224,7 @@ def test_keys_of_the_first_release_are_read_and_evicted(server):
     assert sorted(client.keys()) == [b"crag:evictable:v1", b"crag:new"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "cause"),
     [

@@ -123,6 +123,7 @@ def test_a_scorer_that_miscounts_is_named():
         Refiner().choose([good(SHOP)], lambda passages: [[1.0]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5))
 def test_properties(seed):
     rng = random.Random(seed)

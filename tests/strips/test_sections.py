@@ -94,6 +94,7 @@ def procedure(layout):
     return ["# Changing the water filter\n\n" + "\n\n".join(steps[:2]), "\n\n".join(steps[2:4]), steps[4]]
 
 
+@pytest.mark.models
 @pytest.mark.parametrize(
     ("question", "given", "needed"),
     [

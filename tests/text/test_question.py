@@ -68,6 +68,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("question", "kind"), CASES)
 def test_kind(question, kind):
     request = read_request(question)

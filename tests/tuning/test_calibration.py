@@ -56,6 +56,7 @@ def share(results, answerable, verdict):
     return fmean(correction.verdict is verdict for yes, correction in results if yes == answerable)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bounds", [BOUNDS, {"min_precision": 0.75}])
 def test_true_rates_break_the_bounds_in_at_most_one_sample_of_twenty(bounds):
     generator, broken, normal = np.random.default_rng(0), [], NormalDist()
@@ -71,6 +72,7 @@ def test_true_rates_break_the_bounds_in_at_most_one_sample_of_twenty(bounds):
     assert fmean(broken) <= 0.06
 
 
+@pytest.mark.slow
 def test_the_loop_gives_exactly_the_verdicts_that_were_counted(call):
     cases = [case(i, i % 2 == 0, round(0.1 * (i % 5) + 0.3 * (i % 2 == 0), 1)) for i in range(120)]
     cases += [case("x", True, None), case("y", False), case("z", False, 1.0) | {"question": "Hello!"}]
@@ -110,6 +112,7 @@ def test_separable_cases_get_a_two_way_gate_between_them():
     assert result.fit.evidence.after.accuracy == 1
 
 
+@pytest.mark.slow
 def test_confidence_means_what_it_says():
     grader = calibrate(drawn(600, shift=-3), grader=Reads()).grader
     likely = [(yes, c.confidence) for yes, c in corrections(grader, drawn(600, 1, shift=-3)) if c.confidence > 0.6]
@@ -139,6 +142,7 @@ def test_what_cannot_be_shown_is_an_error(cases, bounds, message):
         calibrate(cases, grader=Reads(), **bounds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bounds", [{}, BOUNDS])
 def test_a_cascade_keeps_to_its_share_and_gains_from_it(bounds, call, tmp_path):
     cascade = CascadeGrader(Reads(), Reads(1))
@@ -174,6 +178,7 @@ class Signals(LocalGrader):
         return [Grade(self.weights.score(signals), signals=signals)]
 
 
+@pytest.mark.models
 @pytest.mark.parametrize(("count", "misfit", "refitted"), [(500, True, True), (500, False, False), (200, True, False)])
 def test_weights_are_refitted_only_with_cases_enough_and_where_it_helps(count, misfit, refitted):
     draw = random.Random(0)

@@ -21,6 +21,8 @@ from llama_index_crag.graders import (
 from llama_index_crag.tuning import CalibrationError, calibrate, load_calibration, read_cases, write_cases
 from llama_index_crag.tuning.identity import Identity, with_saved_scales
 
+pytestmark = pytest.mark.models
+
 CASES = [
     {"question": f"How long can {dish} be frozen for?", "answerable": yes, "passages": [text]}
     for dish in ("soup", "stew", "curry", "bread", "chilli", "lasagne")

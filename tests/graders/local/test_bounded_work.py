@@ -61,6 +61,7 @@ def correct(given, question=QUESTION, grader=GRADER, **options):
     return CorrectivePostprocessor(grader, **options).correct(question, nodes(*given))
 
 
+@pytest.mark.models
 def test_a_text_is_embedded_once_and_gets_the_same_grades_from_the_cache(runs):
     given = nodes(ledger_of_deliveries(1, 60), ANSWER)
     new = GRADER.grade(QUESTION, given)
@@ -72,17 +73,20 @@ def test_a_text_is_embedded_once_and_gets_the_same_grades_from_the_cache(runs):
     assert GRADER.grade(QUESTION, given) == new
 
 
+@pytest.mark.models
 def test_the_same_text_under_another_title_is_read_anew():
     plain, titled = nodes("It lasts three years."), nodes("It lasts three years.")
     titled[0].node.metadata["title"] = "The kettle's warranty"
     assert GRADER.grade(QUESTION, plain)[0].score < GRADER.grade(QUESTION, titled)[0].score
 
 
+@pytest.mark.models
 def test_a_question_far_from_everything_needs_only_the_embedder(runs):
     correction = correct([STRANGER], "Which moon of Jupiter has active volcanoes?")
     assert correction.verdict is Verdict.INCORRECT and set(runs()) == {"embedding"}
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("count", [4, 40])
 def test_past_the_cap_the_least_promising_text_goes_unread(runs, count):
     given = [ledger_of_deliveries(number, 700) for number in range(count)]
@@ -95,6 +99,7 @@ def test_past_the_cap_the_least_promising_text_goes_unread(runs, count):
     assert spent["embedding"] < 160 and spent["classification"] <= 8 and spent["judge"] == 2
 
 
+@pytest.mark.models
 def test_by_default_text_that_went_unread_is_passed_on():
     given = [STRANGER, *(ledger_of_deliveries(number, 700) for number in range(3)), ANSWER]
     correction = correct(given)
@@ -102,12 +107,14 @@ def test_by_default_text_that_went_unread_is_passed_on():
     assert texts(correction) == given
 
 
+@pytest.mark.models
 def test_unread_text_is_never_called_irrelevant():
     given = [ledger_of_deliveries(number, 700) for number in range(3)]
     assert correct(given[:1]).verdict is Verdict.INCORRECT
     assert correct(given).verdict is Verdict.AMBIGUOUS
 
 
+@pytest.mark.models
 def test_the_most_nodes_are_all_read_if_they_are_short():
     correction = correct(
         [f"Order {number}: shipped, 3 kettles." for number in range(200)], "How many kettles were shipped?"
@@ -115,6 +122,7 @@ def test_the_most_nodes_are_all_read_if_they_are_short():
     assert correction.load.unread_windows == 0 and len(correction.nodes) == 200
 
 
+@pytest.mark.models
 def test_a_foreign_node_leaves_the_search_on_but_a_foreign_question_does_not():
     web = FixedSource(ANSWER)
     assert texts(correct([STRANGER, GERMAN], fallback=web)) == [GERMAN, ANSWER]
@@ -123,6 +131,7 @@ def test_a_foreign_node_leaves_the_search_on_but_a_foreign_question_does_not():
     assert correction.ungraded and not correction.hops and texts(correction) == [STRANGER]
 
 
+@pytest.mark.models
 @pytest.mark.parametrize(("text", "verdict"), [(ANSWER, Verdict.CORRECT), (PARAPHRASE, Verdict.AMBIGUOUS)])
 def test_a_stepped_down_verdict_is_flagged_and_discards_nothing(runs, overload, call, text, verdict):
     overload()
@@ -132,6 +141,7 @@ def test_a_stepped_down_verdict_is_flagged_and_discards_nothing(runs, overload, 
     assert texts(correction) == given and "stepped down" in correction.explain() and not runs()
 
 
+@pytest.mark.models
 def test_a_stepped_down_query_refuses_no_stranger(overload):
     assert correct([STRANGER, ANSWER]).load.service == "full"
     overload()
@@ -139,17 +149,20 @@ def test_a_stepped_down_query_refuses_no_stranger(overload):
     assert (texts(correction), correction.load.service) == ([STRANGER, ANSWER], "stepped_down")
 
 
+@pytest.mark.models
 def test_a_stepped_down_search_result_must_share_the_questions_words(overload):
     overload()
     assert texts(correct([PARAPHRASE], fallback=FixedSource(STRANGER, ANSWER))) == [PARAPHRASE, ANSWER]
 
 
+@pytest.mark.models
 def test_a_query_that_may_not_step_down_is_shed(overload):
     overload()
     correction = correct([ANSWER], policy=Policy.strict())
     assert (correction.ungraded, correction.load.service, correction.refused) == (True, "shed", True)
 
 
+@pytest.mark.models
 def test_a_stepped_down_grade_is_not_cached_or_calibrated_and_yields_to_a_second_grader(overload, monkeypatch):
     overload()
     cached, cuts = CachedGrader(GRADER), Thresholds(0.9, 0.8)
@@ -162,6 +175,7 @@ def test_a_stepped_down_grade_is_not_cached_or_calibrated_and_yields_to_a_second
     assert correct([ANSWER], grader=cached).load.service == "full"
 
 
+@pytest.mark.models
 def test_real_contention_steps_down_and_cancelled_queries_run_no_model(runs):
     release = threading.Event()
     holding = scheduler().start([lambda: release.wait(60)] * usable_cores())
@@ -184,6 +198,7 @@ def test_real_contention_steps_down_and_cancelled_queries_run_no_model(runs):
     assert runs() == {"embedding": 2, "classification": 1, "judge": 1}
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("choice", ["refuse", "search_then_refuse", "clarify"])
 def test_a_stepped_down_ambiguous_is_no_ground_for_refusing(overload, call, choice):
     overload()
@@ -193,12 +208,14 @@ def test_a_stepped_down_ambiguous_is_no_ground_for_refusing(overload, call, choi
     assert call(corrector, "correct", QUESTION, nodes(ANSWER)).load.service == "stepped_down"
 
 
+@pytest.mark.models
 def test_an_ensemble_discards_nothing_that_its_stepped_down_grader_might_have_saved(overload):
     overload()
     ensemble = EnsembleGrader([GRADER, WordGrader(repair=0.0)], quorum=1)
     assert texts(correct([PARAPHRASE], grader=ensemble)) == [PARAPHRASE]
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("lines", [100, 20_000], ids=["stepped down", "oversized"])
 def test_a_budget_keeps_the_answer_of_a_node_that_no_model_read(overload, call, monkeypatch, lines):
     overload()
@@ -210,6 +227,7 @@ def test_a_budget_keeps_the_answer_of_a_node_that_no_model_read(overload, call, 
     assert ANSWER in kept and len(kept) < 1000 and sum(laid_out) < 300_000
 
 
+@pytest.mark.models
 def test_a_budget_keeps_the_answer_that_a_window_only_refers_back_to():
     sheet = (Path(__file__).parents[3] / "examples/meals/lentil-dahl.md").read_text("utf-8")
     [node] = nodes(sheet)
@@ -219,6 +237,7 @@ def test_a_budget_keeps_the_answer_that_a_window_only_refers_back_to():
     assert "contains sesame and mustard" in kept
 
 
+@pytest.mark.models
 def test_of_strips_that_the_models_rank_alike_a_budget_keeps_the_one_nearest_to_the_question():
     corrector = CorrectivePostprocessor(GRADER, refiner=Refiner(max_tokens=16))
     [kept] = texts(corrector.correct(QUESTION, nodes(f"The kettle is made of brushed steel and glass. {ANSWER}")))
@@ -242,6 +261,7 @@ for _ in range(10):
 """
 
 
+@pytest.mark.slow
 def test_a_process_that_exits_while_the_models_run_does_not_abort():
     ended = subprocess.run([sys.executable, "-c", EXIT_WHILE_GRADING], capture_output=True, text=True, timeout=120)
     assert ended.returncode == 0, ended.stderr

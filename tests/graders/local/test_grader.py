@@ -46,6 +46,7 @@ def shown(correction):
     return "\n".join(kept.node.get_content(MetadataMode.LLM) for kept in correction.nodes)
 
 
+@pytest.mark.models
 def test_an_answer_beats_a_near_miss_and_a_stranger(call):
     stranger, answer, near_miss = call(GRADER, "grade", QUESTION, nodes(FILLER, ANSWER, NEAR_MISS))
     assert stranger.score < GRADER.thresholds.incorrect
@@ -54,6 +55,7 @@ def test_an_answer_beats_a_near_miss_and_a_stranger(call):
     assert [grade.signals["unjudged"] for grade in (stranger, answer, near_miss)] == [1, 0, 0]
 
 
+@pytest.mark.models
 def test_an_answer_at_the_end_of_a_long_node_counts_and_keeps_its_offsets():
     text = "Ünïcödé 😀 ﬁrst. " + FILLER * 75 + ANSWER
     correction = corrected(QUESTION, text, refiner=BY_BLOCK)
@@ -63,6 +65,7 @@ def test_an_answer_at_the_end_of_a_long_node_counts_and_keeps_its_offsets():
     assert end - start < len(text) / 2
 
 
+@pytest.mark.models
 @pytest.mark.parametrize(
     ("question", "text"),
     [
@@ -87,6 +90,7 @@ def test_an_answer_in_other_words_or_spelling_is_correct(question, text):
 PRICES = "| Room | Beds | Price |\n|---|---|---|\n| Attic | 1 | 60 |\n| Garden | 2 | 95 |\n| Tower | 4 | 180 |"
 
 
+@pytest.mark.models
 @pytest.mark.parametrize(
     ("question", "given", "needed"),
     [
@@ -121,6 +125,7 @@ def test_records_metadata_and_odd_requests_keep_their_evidence(question, given, 
     assert [each for each in needed if each not in evidence] == []
 
 
+@pytest.mark.models
 def test_a_heading_in_a_node_of_its_own_is_read_above_the_next():
     heading, body = nodes("## Dress code", "Anything clean is fine, but no open toes.")
     body.node.relationships[NodeRelationship.PREVIOUS] = heading.node.as_related_node_info()
@@ -129,6 +134,7 @@ def test_a_heading_in_a_node_of_its_own_is_read_above_the_next():
     assert correction.grades[0].score > alone.score and body.text in shown(correction)
 
 
+@pytest.mark.models
 def test_a_case_and_a_cache_keep_track_of_what_the_generator_sees():
     seen, hidden = (node("It has a warranty of three years.", product="Kettle") for _ in range(2))
     hidden.node.excluded_llm_metadata_keys.append("product")
@@ -147,6 +153,7 @@ def test_a_subclass_keeps_its_own_band():
     assert Wide().unsure == Wide.multilingual().unsure == (0.1, 0.95)
 
 
+@pytest.mark.models
 def test_only_the_metadata_that_the_generator_sees_is_read():
     seen, hidden = (node("It has a warranty of three years.", product="Kettle") for _ in range(2))
     hidden.node.excluded_llm_metadata_keys.append("product")
@@ -154,6 +161,7 @@ def test_only_the_metadata_that_the_generator_sees_is_read():
     assert GRADER.grade(QUESTION, [hidden])[0].score == bare.score < GRADER.grade(QUESTION, [seen])[0].score
 
 
+@pytest.mark.models
 def test_a_row_deep_in_a_table_is_read_with_its_header_and_the_table_stays_whole():
     rows = [f"| E{n} | Sensor {n} has failed | Call an engineer |" for n in range(1, 60)]
     table = "\n".join(["| Error | Meaning | Remedy |", "|---|---|---|", *rows, "| E60 | Door lock jammed | Push it |"])
@@ -186,6 +194,7 @@ def test_parts(question, parts):
     assert parts_of(question) == (parts or [question])
 
 
+@pytest.mark.models
 def test_a_question_of_two_parts_is_correct_only_if_both_are_answered():
     question = "How long is the warranty on the kettle and when does the tenant pay rent?"
     both = corrected(question, ANSWER, LONG_AND_UNRELATED, DOCUMENTS[2])
@@ -195,6 +204,7 @@ def test_a_question_of_two_parts_is_correct_only_if_both_are_answered():
     assert "one part of the question" in one.grades[0].reason
 
 
+@pytest.mark.models
 def test_both_steps_of_a_two_step_question_are_kept():
     correction = corrected(
         "In which year was the firm that supplies the flour for the harvest loaf founded?",
@@ -207,6 +217,7 @@ def test_both_steps_of_a_two_step_question_are_kept():
     assert [word in shown(correction) for word in ("from Otter Mill", "1888", "Redis")] == [True, True, False]
 
 
+@pytest.mark.models
 @pytest.mark.parametrize(
     ("request_", "verdict"),
     [
@@ -222,6 +233,7 @@ def test_a_broad_request_is_graded_on_each_subject(request_, verdict):
     assert corrected(request_, *DOCUMENTS).verdict is verdict
 
 
+@pytest.mark.models
 @pytest.mark.parametrize(
     ("question", "right", "wrong"),
     [
@@ -253,6 +265,7 @@ def test_rival_numbers(question, text, rival):
     assert is_rival(question, text) is rival
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("thresholds", [None, Thresholds(0.45, 0.2)])
 @pytest.mark.parametrize(
     ("question", "text"),
@@ -268,18 +281,21 @@ def test_likeness_alone_is_not_correct(question, text, thresholds):
     assert corrected(question, text, grader=LocalGrader(thresholds=thresholds)).verdict is not Verdict.CORRECT
 
 
+@pytest.mark.models
 def test_a_node_on_topic_is_ambiguous_however_the_judge_doubts_it():
     (grade,) = GRADER.grade(QUESTION, nodes("Ask us about the warranty on the kettle."))
     assert grade.signals["on_topic"]
     assert GRADER.thresholds.verdict(GRADER.weights.score({**grade.signals, "judge": -20.0})) is Verdict.AMBIGUOUS
 
 
+@pytest.mark.models
 def test_no_rule_makes_a_node_incorrect_that_the_judge_believes_in():
     (grade,) = GRADER.grade(QUESTION, nodes(DOCUMENTS[3]))
     assert grade.signals["off_topic"]
     assert GRADER.weights.score({**grade.signals, "judge": 3.0}) >= GRADER.thresholds.incorrect
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("cuts", [Thresholds(0.001, 0), Thresholds(0.999, 0), Thresholds(0.999, 0.999)])
 def test_no_reason_contradicts_its_verdict_even_under_a_calibration(cuts):
     fitting = {Verdict.CORRECT: ("the judge finds", "matches"), Verdict.INCORRECT: ("off topic", "nothing in it")}
@@ -288,6 +304,7 @@ def test_no_reason_contradicts_its_verdict_even_under_a_calibration(cuts):
             assert grade.reason.startswith(fitting.get(grade.verdict, "related")), grade
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("first", [GRADER, CachedGrader(GRADER)], ids=["plain", "cached"])
 def test_a_cascade_discards_nothing_unasked_but_what_is_plainly_off_topic(call, first):
     doubtful = "The kettle is sold in red and in white."
@@ -298,12 +315,14 @@ def test_a_cascade_discards_nothing_unasked_but_what_is_plainly_off_topic(call, 
         assert (call(corrector, "correct", QUESTION, nodes(text)).verdict, len(llm.prompts)) == (verdict, calls)
 
 
+@pytest.mark.models
 def test_trimming_by_sentence_passes_on_less():
     text = f"{FILLER}{ANSWER} {DOCUMENTS[1]}"
     assert shown(corrected(QUESTION, text)) == text
     assert shown(corrected(QUESTION, text, refiner=Refiner(unit="sentence"))) == f"[…] {ANSWER} […]"
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("question", ["", "what is \ud83d?", "x" * 100_000, FILLER * 500 + QUESTION], ids=len)
 def test_odd_input_is_graded(question):
     grades = GRADER.grade(question, nodes("", " \n---", "lone \udc00 surrogate \0", "9" * 3000))
@@ -311,6 +330,7 @@ def test_odd_input_is_graded(question):
     assert None not in [grade.score for grade in grades]
 
 
+@pytest.mark.models
 @pytest.mark.parametrize(
     ("question", "text"),
     [("Wie lange gilt die Garantie für den Kessel?", ANSWER), (QUESTION, "保証期間は三年です。水を入れてください。")],
@@ -321,6 +341,7 @@ def test_another_language_could_not_be_graded(question, text):
     assert "LocalGrader.multilingual()" in correction.warnings[0]
 
 
+@pytest.mark.models
 @pytest.mark.parametrize(
     ("question", "answer", "stranger"),
     [
@@ -340,6 +361,7 @@ def test_the_multilingual_grader_tells_an_answer_from_a_stranger(question, answe
     assert not grader.decides(grades[1])
 
 
+@pytest.mark.models
 def test_a_german_noun_is_no_missing_name():
     grader = LocalGrader.multilingual()
     (grade,) = grader.grade("Wie lange gilt die Garantie?", nodes("Wir haften drei Jahre lang für alle Mängel."))
@@ -347,6 +369,7 @@ def test_a_german_noun_is_no_missing_name():
     assert grade.score == grader.weights.score({**grade.signals, "missing_names": 0})
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("options", [{"judge": None}, {"embedder": None}, {"judge": None, "embedder": None}], ids=str)
 def test_the_lighter_set_ups_load_only_their_models(options):
     grader = LocalGrader(**options)
@@ -355,6 +378,7 @@ def test_the_lighter_set_ups_load_only_their_models(options):
     assert corrected(QUESTION, FILLER, grader=grader).verdict is Verdict.INCORRECT
 
 
+@pytest.mark.models
 def test_fitting_finds_which_signal_tells():
     base = GRADER.grade(QUESTION, nodes(ANSWER))[0].signals
     cases = [[base | {"relevance": i % 7, "judge": 5 if i % 2 else -5}] for i in range(70)]
@@ -363,6 +387,7 @@ def test_fitting_finds_which_signal_tells():
     assert [fitted.score(case[0]) > 0.5 for case in cases] == [i % 2 == 1 for i in range(70)]
 
 
+@pytest.mark.models
 def test_copies_and_threads_agree():
     expected = GRADER.grade(QUESTION, nodes(ANSWER, FILLER))
     graders = [GRADER, copy.deepcopy(GRADER), pickle.loads(pickle.dumps(GRADER))] * 2
@@ -370,6 +395,7 @@ def test_copies_and_threads_agree():
         assert list(pool.map(lambda grader: grader.grade(QUESTION, nodes(ANSWER, FILLER)), graders)) == [expected] * 6
 
 
+@pytest.mark.models
 def test_a_missing_or_unfit_judge_fails_at_first_use(tmp_path):
     for judge, problem in ((tmp_path / "absent", "absent"), (CROSS_ENCODER, "not one of t5.*Name a Flan-T5")):
         grader = LocalGrader(judge=judge)
