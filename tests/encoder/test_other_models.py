@@ -153,6 +153,7 @@ def test_the_default_models_are_english():
     assert [model.multilingual for model in models] == [False, False]
 
 
+@pytest.mark.models
 @pytest.mark.parametrize(
     "words", [[chr(0x4E00 + i) + "的" for i in range(9000)], ["nicht", "werden", "zwischen", "wurde", "jedoch"]]
 )
