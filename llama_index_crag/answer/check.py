@@ -1,9 +1,9 @@
 """Checking an answer against its evidence: locally, and with one LLM call where there is an LLM."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from html import escape
-from pathlib import Path
 from typing import Literal
 
 from llama_index.core.llms import LLM
@@ -62,7 +62,7 @@ class CheckAnswer:
     on_unsupported: Literal["flag", "retry", "refuse"] = "flag"
     llm: LLM | Literal[False] | None = field(default=None, repr=False)
     timeout: Seconds | None = None
-    judge: str | Path | None = "auto"
+    judge: str | os.PathLike[str] | None = "auto"
 
 
 class _LLMFinding(BaseModel):

@@ -48,6 +48,8 @@ NEVER_REFUSES = (
     "say so. Put GAP_RULE into your template."
 )
 RETRIED = "The first answer was not supported by its evidence, so it was written again after another search."
+_MOST_ANSWERS = 3
+"""The first, one after a deeper look and one after a fallback. The answer check may ask for one more."""
 _RETRY_CAUTION = "an earlier answer went beyond the context; give only numbers, dates and names that it states"
 
 
@@ -242,7 +244,6 @@ class Answering:
 
     async def _fill_gaps(self, first: _Answer) -> _Answer:
         best = last = first
-        # This ends, because the index and the sources are each asked once.
         while last.gap and (response := await self.answer_again(last.gap)):
             last = self._read(response)
             if not is_worse(last.gap, than=best.gap):
@@ -268,6 +269,8 @@ class Answering:
 
     async def answer_again(self, gap: Gap) -> RESPONSE_TYPE | None:
         """Search for what is missing, and answer once more. None if the last answer stands."""
+        if self._answers >= _MOST_ANSWERS:
+            return None
         if gap.is_garbled and self._has_added_gap_rule and self._answers == 1:
             # Such a line is no reason to search. Ask as plain RAG does, and add no text that would distract the model.
             self._wants_gap_line = False

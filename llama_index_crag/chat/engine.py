@@ -20,6 +20,7 @@ from llama_index.core.postprocessor.types import BaseNodePostprocessor
 from llama_index.core.schema import MetadataMode, NodeWithScore, QueryBundle
 from llama_index.core.tools import ToolOutput
 from llama_index.core.utils import print_text
+from pydantic import SkipValidation
 
 from llama_index_crag.answer.check import CheckAnswer
 from llama_index_crag.chat.conflicts import settle_conflicts
@@ -41,7 +42,7 @@ from llama_index_crag.sources import RetrieverSource
 from llama_index_crag.stores.base import StoreError
 from llama_index_crag.text.clean import one_line, printable
 
-History = list[ChatMessage] | None
+History = Sequence[ChatMessage] | None
 _REMEMBERED_PAGES = 20
 """How many search results of earlier turns may lend their words to a later search."""
 UNREAD = "The conversation's facts could not be read, so the evidence was not compared with them."
@@ -122,7 +123,7 @@ class CorrectiveChatEngine(BaseChatEngine):
         memory: BaseMemory | None = None,
         chat_history: History = None,
         keeper: FactKeeper | None = None,
-        conversation_id: str | None = None,
+        conversation_id: SkipValidation[str | None] = None,
         system_prompt: str | None = None,
         context_prompt: Prompt = None,
         context_refine_prompt: Prompt = None,

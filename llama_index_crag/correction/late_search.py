@@ -146,4 +146,4 @@ def _crowded_out(run: Run) -> Strips:
     results = {graded: kept for graded, kept in evidence.chosen.items() if graded.external}
     has_own = any(evidence.spans_of(graded) for graded in evidence.chosen if not graded.external)
     is_cut = any(evidence.spans_of(graded) != kept.spans for graded, kept in results.items())
-    return results if has_own and is_cut else {}
+    return results if has_own and is_cut and passes_token_cap(run, evidence.chosen) else {}

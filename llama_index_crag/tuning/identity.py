@@ -73,6 +73,9 @@ def has_lapsed(saved: Identity, grader: Grader) -> bool:
     given = Identity.of(grader)
     if given.rules is None or given.rules == saved.rules or given.kind != saved.kind:
         return False
+    preset = preset_for(saved)
+    if preset and models_of(preset) == saved.models != given.models:
+        return False  # That grader is still there, and this is another.
     # The file must name the same LLMs and rerankers, and local models beside them.
     other_models = set(given.models) - _local_models_of(grader)
     return other_models < set(saved.models)

@@ -118,3 +118,10 @@ def test_saved_scales_are_found_inside_other_graders():
 
     found = with_saved_scales(build("auto", "auto"), build("auto", "logit").version)
     assert [member.scale for member in found.second.graders] == ["auto", "logit"]
+
+
+@pytest.mark.models
+def test_another_local_grader_is_a_mistake_and_no_lapse(made, tmp_path):
+    path = saved(made, tmp_path, kind="LocalGrader", version="0", models=Identity.of(LocalGrader()).models, rules=0)
+    with pytest.raises(CalibrationError, match="do not hold"):
+        load_calibration(path, LocalGrader(judge=None))
