@@ -154,7 +154,7 @@ class Answering:
 
     async def _generate(self) -> RESPONSE_TYPE:
         run = self.run
-        nodes = list(self.context or run.nodes)
+        nodes = self._given_nodes
         if not nodes and run.refused:
             return self._refuse()
         if not nodes:
@@ -346,10 +346,15 @@ class Answering:
 
     async def _check(self, claims: Sequence[str]) -> tuple[str, ...]:
         """The sentences that the evidence does not support."""
-        nodes = self.context or self.run.nodes
-        if not (self.check and claims and nodes) or self.run.is_small_talk:
-            return ()
-        return await check_answer(self.run, self.check, claims, nodes)
+        check = self._check_for(claims)
+        return await check_answer(self.run, check, claims, self._given_nodes) if check else ()
+
+    def _check_for(self, claims: Sequence[str]) -> CheckAnswer | None:
+        return self.check if claims and self._given_nodes and not self.run.is_small_talk else None
+
+    @property
+    def _given_nodes(self) -> list[NodeWithScore]:
+        return list(self.context or self.run.nodes)
 
     async def _end_with(self, ending: Ending) -> bool:
         """Returns whether the policy had a refusal passed to a person."""
@@ -381,7 +386,7 @@ class ShadowAnswering(Answering):
     """In shadow mode the answer is a stock engine's. It is only checked and reported."""
 
     async def _generate(self) -> RESPONSE_TYPE:
-        nodes = list(self.context or self.run.nodes)
+        nodes = self._given_nodes
         response = await self._synthesize(self.synthesizer, nodes)
         if not nodes:
             response.metadata = {**(response.metadata or {}), KEY: self._lone_note}
@@ -407,10 +412,11 @@ class ShadowAnswering(Answering):
 
     async def _flag(self, claims: Sequence[str]) -> None:
         """Check the answer now, or once the query has been graded in the background."""
-        nodes = [copy_of(node) for node in self.context or self.run.nodes]
-        if not (self.check and claims and nodes) or self.run.is_small_talk:
+        check = self._check_for(claims)
+        if check is None:
             return
-        flag = partial(_flag_unsupported, check=self.check, claims=claims, nodes=nodes)
+        nodes = [copy_of(node) for node in self._given_nodes]
+        flag = partial(_flag_unsupported, check=check, claims=claims, nodes=nodes)
         if not self.run.skipped:
             await flag(self.run)
         elif self.run.shadowing:

@@ -25,7 +25,7 @@ from pydantic import SkipValidation
 from llama_index_crag.answer.check import CheckAnswer
 from llama_index_crag.chat.conflicts import settle_conflicts
 from llama_index_crag.chat.facts import ANSWER, LONGEST, Fact, FactKeeper, State, source_of
-from llama_index_crag.chat.follow_ups import Reader, Reading
+from llama_index_crag.chat.follow_ups import MessageReader, Reading
 from llama_index_crag.chat.memory import Transcript, typed_by_user
 from llama_index_crag.chat.prompts import ChatPrompts, Prompt, as_template
 from llama_index_crag.chat.rewording import Answered, search_for_message_if_refused
@@ -142,7 +142,7 @@ class CorrectiveChatEngine(BaseChatEngine):
             context=as_template(context_prompt),
             context_refine=as_template(context_refine_prompt),
         )
-        self._reader = Reader(self._llm, as_template(condense_prompt), self._prompts.system)
+        self._reader = MessageReader(self._llm, as_template(condense_prompt), self._prompts.system)
         self._skip_condense = skip_condense
         self._verbose = verbose
         self._last: Answered | None = None

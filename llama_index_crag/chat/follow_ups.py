@@ -57,7 +57,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Reader:
+class MessageReader:
     """Reads the messages of one conversation."""
 
     llm: LLMCaller | None

@@ -67,9 +67,11 @@ async def recompose_evidence(
 def passes_token_cap(run: Run, strips: Strips) -> bool:
     """Whether the strips, beside any evidence that the run was given, would not all fit."""
     cap = run.parts.refiner.max_tokens
+    if cap is None:
+        return False
     texts = [recompose(graded.text, kept.spans) for graded, kept in strips.items()]
     texts += map(text_of, run.evidence.given)
-    return cap is not None and sum(map(count_tokens, texts)) > cap
+    return sum(map(count_tokens, texts)) > cap
 
 
 def _caution_for(run: Run, shown: Sequence[Graded], verdict: Verdict) -> str:

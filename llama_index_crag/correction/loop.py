@@ -81,10 +81,9 @@ async def _refine_retrieved(run: Run) -> Strips:
 
 def _doubted_beside_web(run: Run, kept: Strips) -> list[Graded]:
     """Where no generator follows, doubted nodes are discarded. But a stranger's page must not take their place."""
-    if run.ruling.verdict is not Verdict.INCORRECT or not run.parts.policy.accepts_ambiguous(run.ruling):
+    if run.ruling.verdict is not Verdict.INCORRECT:
         return []
-    doubted = (graded for graded in run.local if graded.usable and not run.parts.grader.decides(graded.grade))
-    return [graded for graded in doubted if graded not in kept]
+    return [graded for graded in run.local if graded not in kept and run.merely_doubts(graded)]
 
 
 def _stale_as_last_resort(run: Run, current: Strips | Sequence[Graded]) -> list[Graded]:

@@ -401,8 +401,12 @@ class Run:
         return [*self.local, *self.evidence.chosen, *(result for _, results in self.searches for result in results)]
 
     def only_suspects(self, graded: Graded) -> bool:
-        """Whether the node may reach the generator despite its grade, since no LLM or choice of the user bars it."""
-        may_doubt = self.reader is not None and self.parts.policy.accepts_ambiguous(self.ruling)
+        """Whether the node may reach the generator despite its grade."""
+        return self.reader is not None and self.merely_doubts(graded)
+
+    def merely_doubts(self, graded: Graded) -> bool:
+        """Whether the node's grade is no more than the local models' opinion, which no LLM or policy has backed."""
+        may_doubt = self.parts.policy.accepts_ambiguous(self.ruling)
         return may_doubt and graded.usable and not self.parts.grader.decides(graded.grade)
 
     def counting(self) -> AbstractContextManager[Ledger]:

@@ -86,7 +86,7 @@ def _bare_grade(text: str, count: int) -> str:
 
 
 def _words_of(text: str) -> list[str]:
-    return "".join(letter if letter.isalnum() else " " for letter in text.lower()).split()
+    return re.findall(r"[^\W_]+", text.lower())
 
 
 def _grade_like(words: Sequence[str]) -> set[tuple[str, str]]:

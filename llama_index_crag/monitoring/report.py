@@ -100,17 +100,21 @@ def write_report(
 
     views = _views(tallies)
     finder = TopicFinder(_texts_of(views), by_words=by_words)
+    gaps = [finder.topics_of(view.gaps) for view in views]
+    unsure = [finder.topics_of(view.unsure) for view in views]
     write_template(
         out,
         "report.html",
         title=f"Content report for {tenant}" if tenant else "Content report",
         views=views,
-        finder=finder,
+        gap_topics=gaps,
+        unsure_topics=unsure,
+        by_words=finder.by_words,
         skipped=skipped,
         repeats=distinct.repeats,
         **_TEMPLATE_NAMES,
     )
-    topics = finder.topics_of(views[0].gaps)
+    topics = gaps[0]
     if csv is not None:
         _write_gaps(csv, topics)
     return Report(
@@ -121,7 +125,7 @@ def write_report(
         skipped=skipped,
         counts={name.lower(): count for name, count in zip(KINDS, everyone.kinds, strict=True)},
         coverage=everyone.coverage,
-        unsure=tuple(finder.topics_of(views[0].unsure)),
+        unsure=tuple(unsure[0]),
         repeats=distinct.repeats,
         sampled_out=everyone.sums["sampled_out"],
         dropped=everyone.sums["dropped"],

@@ -175,6 +175,8 @@ def _off_subject(passages: Sequence[Passage], graded: Sequence[int], best: int, 
     doubted = [i for i in graded if i != best and passages[i].verdict is Verdict.INCORRECT and not passages[i].picks]
     words = {i: content_words(f"{passages[i].title}\n{passages[i].text}") for i in doubted}
     dropped = {i for i in doubted if wanted and wanted.isdisjoint(words[i])}
+    if not dropped:
+        return dropped
     staying = {i: range(0 if i in dropped else len(passages[i].strips)) for i in graded}
     return dropped - continuations(passages, staying).keys()
 

@@ -204,8 +204,7 @@ def load_calibration(path: str | os.PathLike[str], grader: Grader | None = None)
     Raises:
         CalibrationError: If the file is damaged, or was made for another grader.
     """
-    fit = read(path)
-    stored = _read_json(Path(path).expanduser())
+    fit, stored = _read_whole(path)
     saved = fit.identity
     base = preset_for(saved) if grader is None else uncalibrated(grader)
     if base is None:
@@ -227,6 +226,11 @@ def load_calibration(path: str | os.PathLike[str], grader: Grader | None = None)
 
 def read(path: str | os.PathLike[str]) -> Fit:
     """What the file holds, without a grader. Raises if it is missing, damaged or of a later format."""
+    fit, _ = _read_whole(path)
+    return fit
+
+
+def _read_whole(path: str | os.PathLike[str]) -> tuple[Fit, dict[str, Any]]:
     file = Path(path).expanduser()
     if not file.exists():
         raise FileNotFoundError(f"There is no calibration at {path}. Check the path, or run `crag calibrate`.")
@@ -236,7 +240,7 @@ def read(path: str | os.PathLike[str]) -> Fit:
     if stored.get("format") not in range(1, FORMAT + 1):
         raise CalibrationError(f"{path} has the unknown format {stored.get('format')!r}. Upgrade, or calibrate again.")
     try:
-        return _FIT_JSON.validate_python(stored)
+        return _FIT_JSON.validate_python(stored), stored
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))
